@@ -1,0 +1,1 @@
+"""Serve language models to multi-turn agents: warm, exact and fast."""

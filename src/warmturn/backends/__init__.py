@@ -1,0 +1,1 @@
+"""The implementations of `Ops`, which turn a batch of tokens into logits."""

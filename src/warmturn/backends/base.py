@@ -1,0 +1,68 @@
+"""The contract between the engine and a backend."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmturn.checkpoints.adapter import Adapter
+
+NO_ADAPTER = -1
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """The rows of one sequence in a step: positions start to start + count - 1."""
+
+    start: int
+    count: int
+    tables: Sequence[Sequence[int]]
+    """One per group of `Model.groups`. For attention, entry i is the block of positions from
+    i * BLOCK_SIZE, or -1 once it has left the window. A recurrent group has a single entry, which
+    is read as zeros when `start` is 0."""
+    adapter: int = NO_ADAPTER  # A slot filled by `set_adapter`.
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The memory a model will take, known before any weight is read."""
+
+    weight_bytes: int
+    block_bytes: Sequence[int]  # One block of each group.
+
+
+class Backend(Protocol):
+    """Built from a model and settings without reading weights. Used by one thread at a time."""
+
+    footprint: Footprint
+
+    def load(self, num_blocks: Sequence[int]) -> None:
+        """Reads the weights, and reserves this many blocks for each group."""
+
+    def numerics(self) -> dict[str, str]:
+        """All that decides the bits besides the model: backend, instruction set, formats."""
+
+    def copy_block(self, group: int, source: int, target: int) -> None: ...
+
+    def forward(self, tokens: Sequence[int], spans: Sequence[Span]) -> None:
+        """Runs the layers over the spans' tokens, laid end to end.
+
+        Each layer stores the keys and values of all spans before any of them attends, so a span
+        may read a block that another span of the same step fills.
+        """
+
+    def logits(self, rows: Sequence[int]) -> NDArray[np.float32]:
+        """[len(rows), vocabulary] for at most `MAX_LOGIT_ROWS` rows of the last `forward`.
+
+        The caller may change the array. It is valid until the next call.
+        """
+
+    def set_adapter(self, slot: int, adapter: Adapter | None) -> None:
+        """Fills or empties one of the `max_loras` slots."""
+
+    def close(self) -> None: ...
+
+
+MAX_LOGIT_ROWS = 64

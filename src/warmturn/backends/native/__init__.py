@@ -1,0 +1,1 @@
+"""The C++ backend: exact, and tuned for CPUs."""

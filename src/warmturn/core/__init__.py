@@ -1,0 +1,1 @@
+"""Scheduling and caching decisions: no I/O, no clock, no tensors."""

@@ -1,0 +1,1 @@
+"""The step loop, which drives the scheduler with a model."""
