@@ -1,0 +1,109 @@
+"""What goes into the text layer and what comes out of it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+Message: TypeAlias = Mapping[str, Any]
+Tool: TypeAlias = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A conversation in the shape of OpenAI's Chat API. It is never changed.
+
+    A message has `role` (system, developer, user, assistant, tool) and `content` (a string, None or
+    text parts); it may have `reasoning_content` or `reasoning`, `tool_call_id`, `name`, and
+    `tool_calls` of `{id, function: {name, arguments}}`, with arguments as JSON text or an object.
+    A tool is `{type: "function", function: {name, description, parameters}}`, or the inner object.
+    """
+
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    tool_name: str | None = None  # The one tool that must be called.
+    parallel_tool_calls: bool = True
+    tools_prompt: Literal["auto", "generic", "react"] = "auto"
+    thinking: bool | None = None  # None leaves it to the template.
+    reasoning_effort: str | None = None  # none, minimal, low, medium, high, xhigh or max.
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False  # Wins over `add_generation_prompt`.
+
+
+@dataclass(frozen=True)
+class ReplyFormat:
+    """How the reply to one prompt is to be read and constrained. The default is plain text."""
+
+    reasoning: str | None = None  # The name of the markers that the model reasons between.
+    calls: str | None = None  # The name of the format that it calls tools in.
+    opening: str = ""  # The part of the reply's own turn that the prompt already holds.
+    may_reason: bool = False
+    tools: tuple[Tool, ...] = ()  # Those that may be called, as `{name, parameters, ...}`.
+    must_call: bool = False
+    parallel_calls: bool = True
+    kept_stops: tuple[str, ...] = ()  # Stop strings of the prompt's own, which stay in the reply.
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A conversation as the model reads it."""
+
+    token_ids: list[int]
+    boundaries: tuple[int, ...]  # Rising token counts at which a later turn may part from this one.
+    text: str
+    reply: ReplyFormat
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """What the answer must match. At most one field is set."""
+
+    json_schema: Mapping[str, Any] | str | None = None  # {"type": "object"} is any JSON object.
+    regex: str | None = None
+    grammar: str | None = None  # Lark or GBNF.
+    choices: Sequence[str] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class TextDelta:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class ReasoningDelta:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallStart:
+    """Calls count from 0 and never interleave: one is over when any other kind of event comes."""
+
+    index: int
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallDelta:
+    """More of a call's arguments. The pieces so far always begin a valid JSON object."""
+
+    index: int
+    arguments: str
+
+
+ReplyEvent: TypeAlias = TextDelta | ReasoningDelta | ToolCallStart | ToolCallDelta
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: str  # A JSON object as text, whole unless the reply was cut short.
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A reply's events, joined."""
+
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
