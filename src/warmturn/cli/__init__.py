@@ -1,1 +1,84 @@
-"""The command line: one file per command."""
+"""The `warmturn` command. Each subcommand is imported only when it is used."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+
+from cyclopts import App, CycloptsError, Parameter
+
+from warmturn.errors import InputError, WarmturnError
+
+# name: (module:function or module:App, the line shown by `warmturn --help`)
+COMMANDS = {
+    "chat": ("chat:chat", "Talk to a model in the terminal."),
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs a command. Exit codes: 0 done, 1 failed, 2 bad usage or input, 130 interrupted."""
+    try:
+        code = _run(sys.argv[1:] if arguments is None else arguments)
+        sys.stdout.flush()
+    except InputError as error:
+        return _fail(error, 2)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (WarmturnError, OSError) as error:
+        return _fail(error, 1)
+    except MemoryError:
+        return _fail("Out of memory. Use a smaller model, --quantization or --kv-cache-tokens.", 1)
+    except KeyboardInterrupt:
+        with suppress(OSError):
+            sys.stdout.flush()
+            print(file=sys.stderr, flush=True)
+        os._exit(128 + signal.SIGINT)  # An orderly exit would wait for downloads and the step.
+    return code
+
+
+def _run(arguments: Sequence[str]) -> int:
+    try:
+        command, bound, _ = _app().parse_args(arguments, print_error=False, exit_on_error=False)
+    except CycloptsError as error:
+        raise InputError(_usage_message(error, arguments)) from None
+    result = command(*bound.args, **bound.kwargs)
+    return result if isinstance(result, int) else 0
+
+
+def _app() -> App:
+    app = App(
+        name="warmturn",
+        help="Serve language models to multi-turn agents: warm, exact and fast.",
+        version=_version,
+        default_parameter=Parameter(negative_iterable=()),
+    )
+    for name, (target, summary) in COMMANDS.items():
+        app.command(f"warmturn.cli.{target}", name=name, help=summary)
+    return app
+
+
+def _version() -> str:
+    from importlib.metadata import PackageNotFoundError, version
+
+    try:
+        return version("warmturn")
+    except PackageNotFoundError:
+        return "unknown (not installed)"
+
+
+def _usage_message(error: CycloptsError, arguments: Sequence[str]) -> str:
+    from warmturn.engine.options import UNAVAILABLE
+
+    message = str(error)
+    for name in UNAVAILABLE:
+        flag = "--" + name.replace("_", "-")
+        if flag in message and any(word.partition("=")[0] == flag for word in arguments):
+            return f"{flag} is not available in this version of warmturn. Leave it out."
+    return message
+
+
+def _fail(error: object, code: int) -> int:
+    print(f"error: {error}", file=sys.stderr)
+    return code

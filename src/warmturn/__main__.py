@@ -1,0 +1,5 @@
+import sys
+
+from warmturn.cli import main
+
+sys.exit(main())

@@ -1,0 +1,58 @@
+"""What the commands that run a model have in common: engine flags and progress on stderr."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Annotated, Any
+
+from cyclopts import Group, Parameter
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TaskID, TimeRemainingColumn
+
+from warmturn.engine.observer import LoadObserver
+from warmturn.engine.options import DEFAULT_MODEL, EngineOptions
+
+__all__ = ["DEFAULT_ENGINE", "DEFAULT_MODEL", "EngineFlags", "loading", "stderr"]
+
+EngineFlags = Annotated[EngineOptions, Parameter(name="*", group=Group("Engine options"))]
+DEFAULT_ENGINE = EngineOptions()
+
+stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+class _LoadDisplay(LoadObserver):
+    """Bars on a terminal; elsewhere, a line as each stage begins."""
+
+    def __init__(self, bars: Progress) -> None:
+        self._bars = bars
+        self._tasks: dict[str, TaskID] = {}
+
+    def note(self, message: str) -> None:
+        stderr.print(message, style="dim")
+
+    def download(self, done_bytes: int, total_bytes: int) -> None:
+        self._show("Downloading", done_bytes, total_bytes)
+
+    def load(self, done_bytes: int, total_bytes: int) -> None:
+        self._show("Loading", done_bytes, total_bytes)
+
+    def _show(self, stage: str, done: int, total: int) -> None:
+        if stage not in self._tasks:
+            self._tasks[stage] = self._bars.add_task(stage)
+            if not stderr.is_terminal:
+                stderr.print(f"{stage} {total / 1e6:,.0f} MB of weights")
+        self._bars.update(self._tasks[stage], completed=done, total=total)
+
+
+@contextmanager
+def loading(options: EngineOptions) -> Iterator[dict[str, Any]]:
+    """Shows a model's start. Yields the keywords for `LLM` or `AsyncLLM`."""
+    columns = ("{task.description}", BarColumn(), DownloadColumn(), TimeRemainingColumn())
+    with Progress(
+        *columns,
+        console=stderr,
+        transient=True,
+        disable=not stderr.is_terminal,
+        redirect_stdout=False,
+    ) as bars:
+        yield {**asdict(options), "observer": _LoadDisplay(bars)}

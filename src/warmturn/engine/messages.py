@@ -1,0 +1,166 @@
+"""What crosses the engine thread's boundary: commands go in, events come out. All are plain data."""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from warmturn.checkpoints.adapter import Adapter
+from warmturn.text.types import Constraint, Reply, ReplyEvent, ReplyFormat
+
+FinishReason = Literal["stop", "length", "abort"]
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    """How a reply is drawn and when it ends, with every default resolved."""
+
+    max_new_tokens: int
+    min_new_tokens: int = 0
+    temperature: float = 1.0  # 0 is greedy.
+    top_k: int = 0  # 0 keeps all.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    seed: int = 0
+    n: int = 1
+    num_beams: int = 1
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+    logprobs: int | None = None  # How many alternatives to report beside each token's own.
+    prompt_logprobs: int | None = None
+    stop: tuple[str, ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()  # The model's end tokens too, unless ignored.
+    keep_stop: bool = False
+    skip_special_tokens: bool = True
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """One prompt to continue. It has been checked: see `Engine.prepare`."""
+
+    id: int
+    token_ids: list[int]
+    sampling: Sampling
+    boundaries: tuple[int, ...] = ()
+    reply: ReplyFormat | None = None  # None reads the reply as plain text.
+    constraint: Constraint | None = None
+    choice_ids: list[list[int]] | None = None  # Continuations to score and choose among.
+    adapter: str | None = None  # The adapter's fingerprint.
+    cache_salt: str | None = None
+    priority: int = 0  # Lower runs first.
+    background: bool = False  # Runs only while nothing else wants to.
+    stream: bool = True  # Otherwise each choice has one delta, at its end.
+
+
+class Abort(Struct, frozen=True):
+    request_ids: list[int]
+
+
+class Query(Struct, frozen=True):
+    """A command that is answered by one `Answer` with the same id."""
+
+    id: int
+
+
+class FlushCache(Query, frozen=True):
+    pass
+
+
+class CachedLength(Query, frozen=True):
+    token_ids: list[int]
+    adapter: str | None
+    cache_salt: str | None
+
+
+class Evict(Query, frozen=True):
+    token_ids: list[int]
+    adapter: str | None
+    cache_salt: str | None
+
+
+class AddAdapter(Struct, frozen=True):
+    adapter: Adapter
+
+
+class DropAdapter(Struct, frozen=True):
+    """Requests that have the adapter keep it until they end."""
+
+    fingerprint: str
+
+
+class Stop(Struct, frozen=True):
+    pass
+
+
+Command: TypeAlias = Request | Abort | Query | AddAdapter | DropAdapter | Stop
+
+
+class Finish(Struct, kw_only=True):
+    """How one choice ended."""
+
+    reason: FinishReason
+    matched: str | int | None = None  # The stop string or token.
+    reply: Reply = Reply()  # All of the choice's events, joined.
+    output_tokens: int = 0
+    reasoning_tokens: int = 0
+    preemptions: int = 0
+    score: float | None = None  # Of a beam.
+    probabilities: dict[str, float] | None = None  # Of each of `choices`.
+
+
+class Delta(Struct, kw_only=True):
+    """What one choice gained since its last delta. The token that ends a reply is included."""
+
+    request_id: int
+    choice: int
+    token_ids: list[int]
+    events: list[ReplyEvent]
+    cached_tokens: int
+    logprobs: list[float] | None = None
+    top_logprobs: list[dict[int, float]] | None = None
+    prompt_logprobs: list[float | None] | None = None  # In a choice's first delta; None leads.
+    prompt_top_logprobs: list[dict[int, float] | None] | None = None
+    finish: Finish | None = None
+    last: bool = False  # Nothing more will come for this request.
+
+
+class Progress(Struct):
+    """A prompt that takes several steps has come this far."""
+
+    request_id: int
+    computed_tokens: int
+    prompt_tokens: int
+    cached_tokens: int
+
+
+class Failure(Struct):
+    """The request has ended with an error."""
+
+    request_id: int
+    message: str
+    bad_input: bool = False
+
+
+class Answer(Struct):
+    request_id: int
+    value: int
+
+
+Event: TypeAlias = Delta | Progress | Failure | Answer
+
+
+class Stats(Struct, frozen=True, kw_only=True):
+    """The engine's load as of its last step, and its totals since the start."""
+
+    running: int = 0
+    waiting: int = 0
+    waiting_uncached_tokens: int = 0
+    kv_total_tokens: int = 0
+    kv_used_tokens: int = 0  # Held by running requests.
+    kv_cached_tokens: int = 0  # Kept for reuse, and given up when needed.
+    steps: int = 0
+    preemptions: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0

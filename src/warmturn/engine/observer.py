@@ -1,0 +1,14 @@
+"""What a caller can watch while a model starts."""
+
+
+class LoadObserver:
+    """Override what you want to show. Methods may be called from any thread."""
+
+    def note(self, message: str) -> None:
+        """A fact worth telling the user, such as the memory that the model needs."""
+
+    def download(self, done_bytes: int, total_bytes: int) -> None:
+        """Weights are being fetched."""
+
+    def load(self, done_bytes: int, total_bytes: int) -> None:
+        """Weights are being read."""

@@ -1,0 +1,163 @@
+"""The engine options: keywords in Python, `--kebab-case` flags on the command line."""
+
+import difflib
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal, get_args, get_origin
+
+from warmturn.errors import ConfigError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+# Options of the interface that this version cannot honour, with the value that asks for nothing.
+UNAVAILABLE: dict[str, object] = {
+    "gpu_memory_utilization": None,
+    "kv_cache_dir": None,
+    "speculative": "off",
+    "draft_model": None,
+    "ple_mode": None,
+    "compile_mode": None,
+    "graph_mode": None,
+    "tensor_parallel_size": 1,
+    "pipeline_parallel_size": 1,
+}
+
+_MINIMUMS = {
+    "threads": 1,
+    "max_model_len": 2,
+    "max_num_seqs": 1,
+    "max_num_batched_tokens": 1,
+    "kv_cache_tokens": 2,
+    "max_loras": 0,
+    "max_lora_rank": 1,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """How a model is run.
+
+    Parameters
+    ----------
+    revision
+        The branch, tag or commit of a hub model.
+    backend
+        native runs warmturn's own CPU kernels; torch needs the torch extra.
+    device
+        auto, cpu, or with the torch backend cuda or cuda:N.
+    dtype
+        The number format of the weights. float32 is the reference mode.
+    quantization
+        Quantise the weights while loading them.
+    threads
+        Compute threads. By default, as many as the CPU affinity and quota allow.
+    max_model_len
+        The most tokens in a prompt and its reply. By default, the model's limit or the cache's size.
+    max_num_seqs
+        The most sequences that run at once.
+    max_num_batched_tokens
+        The most tokens computed in one step.
+    kv_cache_tokens
+        The size of the KV cache. By default it follows from the memory that is available.
+    enable_prefix_caching
+        Reuse the keys and values of earlier prompts and replies.
+    lora_modules
+        PEFT adapters to load at the start, each as NAME=PATH.
+    max_loras
+        The most adapters in use at once. Requests for others wait their turn.
+    max_lora_rank
+        The highest rank an adapter may have.
+    """
+
+    revision: str | None = None
+    backend: Literal["native", "torch"] = "native"
+    device: str = "auto"
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    quantization: Literal["none", "int8", "int4"] = "none"
+    threads: int | None = None
+    max_model_len: int | None = None
+    max_num_seqs: int = 64
+    max_num_batched_tokens: int = 512
+    kv_cache_tokens: int | None = None
+    enable_prefix_caching: bool = True
+    lora_modules: tuple[str, ...] = ()
+    max_loras: int = 4
+    max_lora_rank: int = 64
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if value is not None or field.default is not None:
+                _check(field.name, field.type, value)
+        if self.lora_modules and self.max_loras == 0:
+            raise ConfigError("lora_modules needs max_loras of 1 or more.", param="max_loras")
+        self.adapters()
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> "EngineOptions":
+        """Options from a caller's keywords. None stands for the default."""
+        names = [field.name for field in fields(cls)]
+        given = {}
+        for name, value in keywords.items():
+            if name not in names:
+                refuse_option(name, value, names)
+            elif value is not None:
+                given[name] = _listed(value) if name == "lora_modules" else value
+        return cls(**given)
+
+    def adapters(self) -> dict[str, str]:
+        """The path of each of `lora_modules`, by name."""
+        paths: dict[str, str] = {}
+        for entry in self.lora_modules:
+            name, _, path = entry.partition("=")
+            if not name or not path or name in paths:
+                raise ConfigError(
+                    f"lora_modules takes NAME=PATH, each name once, but got {entry!r}.",
+                    param="lora_modules",
+                )
+            paths[name] = path
+        return paths
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to an error, or nothing if no known word is close."""
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def refuse_option(name: str, value: object, known: Iterable[str] = ()) -> None:
+    """Raises for a name that is not one of `EngineOptions`, unless its value asks for nothing."""
+    if name not in UNAVAILABLE:
+        raise ConfigError(f"{name} is not an engine option.{did_you_mean(name, known)}", param=name)
+    idle = UNAVAILABLE[name]
+    if value is not None and (idle is None or str(value) != str(idle)):
+        raise ConfigError(
+            f"{name}={value} is not available in this version of warmturn. Leave it out.",
+            param=name,
+        )
+
+
+def _listed(modules: object) -> object:
+    if isinstance(modules, Mapping):
+        return tuple(f"{name}={path}" for name, path in modules.items())
+    if isinstance(modules, str | os.PathLike):
+        return (str(modules),)
+    return tuple(modules) if isinstance(modules, list) else modules
+
+
+def _check(name: str, kind: object, value: object) -> None:
+    if get_origin(kind) is Literal:
+        valid, wanted = value in get_args(kind), "one of " + ", ".join(get_args(kind))
+    elif name in _MINIMUMS:
+        valid = type(value) is int and value >= _MINIMUMS[name]
+        wanted = f"a whole number of {_MINIMUMS[name]} or more"
+    elif kind is bool:
+        valid, wanted = isinstance(value, bool), "True or False"
+    elif name == "lora_modules":
+        valid = isinstance(value, tuple) and all(isinstance(entry, str) for entry in value)
+        wanted = "a dict of names and paths, or a list of NAME=PATH"
+    else:
+        valid, wanted = isinstance(value, str), "a string"
+    if not valid:
+        raise ConfigError(f"{name} must be {wanted}, but is {value!r}.", param=name)
