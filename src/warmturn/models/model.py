@@ -1,11 +1,16 @@
 """What a backend needs to know of any architecture."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from functools import cached_property
+from typing import Protocol, TypeVar
 
 from warmturn.core.state import StateKind
-from warmturn.models.ops import KVLayer, Ops, T
+from warmturn.models.ops import KVLayer, Ops, Rope, T
+from warmturn.models.weights import Matrix
+
+Item = TypeVar("Item")
 
 
 class Embedding(Protocol):
@@ -16,18 +21,56 @@ class Layer(Protocol):
     def __call__(self, ops: Ops[T], x: T) -> T: ...
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Model:
-    """Logits are head(layers[-1](... layers[0](embedding))). The head works row by row."""
+    """Logits are head(layers[-1](... layers[0](embedding))). The head works row by row.
+
+    All three are trees of dataclasses and sequences, so what they hold is found, not listed twice.
+    """
 
     embedding: Embedding
     layers: Sequence[Layer]
     head: Layer
-    states: Sequence[KVLayer]  # Each once, however many layers read it.
     vocab_size: int
     max_positions: int
+
+    def find(self, kind: type[Item]) -> list[Item]:
+        """Each weight, rope or state of this kind, once however many layers use it."""
+        return list({id(node): node for node in _walk(self) if isinstance(node, kind)}.values())
+
+    @cached_property
+    def states(self) -> Sequence[KVLayer]:
+        return self.find(KVLayer)
 
     @property
     def groups(self) -> list[StateKind]:
         """The kinds of state, in the order of a sequence's block tables."""
         return list(dict.fromkeys(state.kind for state in self.states))
+
+    @cached_property
+    def modules(self) -> dict[str, tuple[int, int]]:
+        """(outputs, inputs) of each module that an adapter may change."""
+        return {
+            part.module: (part.outputs, matrix.inputs)
+            for matrix in self.find(Matrix)
+            if matrix.adaptable
+            for part in matrix.parts
+        }
+
+    @cached_property
+    def rope_id(self) -> str:
+        """A hash of the rotary frequencies, which `max_model_len` can change."""
+        digest = hashlib.sha256()
+        for rope in self.find(Rope):
+            digest.update(rope.frequencies.tobytes() + repr(rope.magnitude).encode())
+        return digest.hexdigest()[:16]
+
+
+def _walk(node: object) -> Iterator[object]:
+    yield node
+    if isinstance(node, list | tuple):
+        for child in node:
+            yield from _walk(child)
+    elif is_dataclass(node) and type(node).__module__.startswith(__package__):
+        for field in fields(node):
+            yield from _walk(getattr(node, field.name))

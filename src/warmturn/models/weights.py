@@ -1,6 +1,6 @@
 """Weights as a model file declares them. A backend reads each one when it first meets it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -33,6 +33,7 @@ class Matrix:
     parts: tuple[Part, ...]
     shard: Shard | None = None  # The axis that tensor parallelism splits.
     min_bits: int = 4  # Quantising at load goes no lower than this.
+    adaptable: bool = True  # Tables that rows are looked up in take no adapter.
 
     @property
     def inputs(self) -> int:
@@ -81,3 +82,8 @@ class Scope:
             for module, size in outputs.items()
         )
         return Matrix(parts, shard, min_bits)
+
+    def table(self, module: str, rows: int, width: int) -> Matrix:
+        """An embedding table."""
+        matrix = self.matrix({module: rows}, width, shard="outputs", min_bits=8)
+        return replace(matrix, adaptable=False)
