@@ -1,0 +1,42 @@
+"""A request: the tokens known, against the tokens computed."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+
+from warmturn.core.tokens import TokenSequence
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    """The caller sets the first fields. The scheduler keeps the rest, and others only read them."""
+
+    id: Hashable
+    tokens: TokenSequence
+    """The prompt. The scheduler appends the output to it."""
+    max_new_tokens: int
+    """With 0 the request only fills the cache."""
+    _: KW_ONLY
+    root: bytes = b""
+    """All that decides the state besides the tokens. Nothing is shared between roots."""
+    priority: int = 0  # Lower goes first.
+    adapter: Hashable | None = None
+    boundaries: Sequence[int] = ()
+    """The positions at which messages start. Window and recurrent state is kept for them."""
+    background: bool = False
+    """Runs only while there is no other request."""
+    read_cache: bool = True
+    """If false, every position is computed at least once, as prompt log-probabilities need."""
+
+    prompt_length: int = field(init=False)
+    output: list[int] = field(init=False, default_factory=list)
+    num_computed: int = field(init=False, default=0)
+    num_in_flight: int = field(init=False, default=0)
+    cached_tokens: int = field(init=False, default=0)
+    """The prompt tokens that it never had to compute."""
+    preemptions: int = field(init=False, default=0)
+    epoch: int = field(init=False, default=0)
+    """Raised when it gives up its blocks, which makes its chunks in flight stale."""
+    finish_reason: str | None = field(init=False, default=None)
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)

@@ -1,0 +1,40 @@
+"""What the scheduler asks of the model."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from warmturn.core.request import Request
+from warmturn.core.tokens import token_ids
+
+
+class Copy(NamedTuple):
+    group: int
+    source: int
+    target: int
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Positions start to start + count - 1 of one request."""
+
+    request: Request
+    start: int
+    count: int
+    row: int  # Of its first token, among all the step's.
+    tables: list[list[int]]  # One per group. It may list blocks beyond the chunk's end.
+    samples: bool  # Whether its last row decides the request's next token.
+    epoch: int
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """Make the copies in order, then run the chunks. Steps must run in the order they were made."""
+
+    copies: list[Copy] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
+    num_tokens: int = 0
+
+    def token_ids(self) -> list[int]:
+        """The chunks' tokens, laid end to end."""
+        pieces = [c.request.tokens.piece(c.start, c.start + c.count) for c in self.chunks]
+        return token_ids(b"".join(pieces))
