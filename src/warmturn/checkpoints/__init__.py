@@ -1,1 +1,27 @@
 """Finding, fetching and reading model files."""
+
+import os
+
+from warmturn.checkpoints.base import Checkpoint
+from warmturn.checkpoints.files import Progress, Source
+from warmturn.checkpoints.folder import FolderCheckpoint
+from warmturn.checkpoints.locate import locate
+
+__all__ = ["Checkpoint", "Progress", "open_checkpoint"]
+
+
+def open_checkpoint(
+    model: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    on_progress: Progress | None = None,
+) -> Checkpoint:
+    """Opens a folder, a hub name, a GGUF file or `repository:Q4_K_M`.
+
+    Only settings and tensor headers are read: `Checkpoint.download` fetches the weights.
+    """
+    return locate(os.fspath(model), revision, on_progress, _read)
+
+
+def _read(source: Source, choice: str | None) -> Checkpoint:
+    return FolderCheckpoint(source)

@@ -1,6 +1,8 @@
 """A tensor in a file, read a few rows at a time so that loading never holds a model twice."""
 
+import threading
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,6 +16,9 @@ q8: scale * (c - 128), c >= 1      q4: scale * (c - 8)        q4_table: scale * 
 q4_min, q5_min: scale * c + minimum                           q6: scale * (c - 32)
 """
 
+Floats = NDArray[np.float32]
+Indices = NDArray[np.intp]
+
 
 @dataclass(frozen=True)
 class Quantization:
@@ -21,6 +26,23 @@ class Quantization:
 
     format: CodeFormat
     table: tuple[int, ...] | None = None  # For q4_table: 16 values from -127 to 127.
+
+    @property
+    def group(self) -> int:
+        return 16 if self.format == "q6" else 32
+
+    def decode(self, stored: "Codes") -> Floats:
+        """The weights that these codes stand for."""
+        if self.table is not None:
+            values = np.array(self.table, np.float32)[stored.codes]
+        else:
+            values = stored.codes.astype(np.float32)
+            values -= {"q8": 128, "q4": 8, "q6": 32}.get(self.format, 0)
+        groups = values.reshape(*stored.scales.shape, self.group)
+        groups *= stored.scales[..., None]
+        if stored.minimums is not None:
+            groups += stored.minimums[..., None]
+        return groups.reshape(stored.codes.shape)
 
 
 @dataclass(frozen=True)
@@ -30,6 +52,19 @@ class Codes:
     codes: NDArray[np.uint8]  # [rows, inputs]
     scales: NDArray[np.float32]  # [rows, groups]
     minimums: NDArray[np.float32] | None = None  # [rows, groups]
+
+    def take(self, rows: Indices) -> "Codes":
+        minimums = None if self.minimums is None else self.minimums[rows]
+        return Codes(self.codes[rows], self.scales[rows], minimums)
+
+    @staticmethod
+    def join(parts: "list[Codes]") -> "Codes":
+        minimums = [part.minimums for part in parts if part.minimums is not None]
+        return Codes(
+            np.concatenate([part.codes for part in parts]),
+            np.concatenate([part.scales for part in parts]),
+            np.concatenate(minimums) if minimums else None,
+        )
 
 
 class StoredTensor(ABC):
@@ -50,3 +85,117 @@ class StoredTensor(ABC):
     def floats(self) -> NDArray[np.float32]:
         """The whole tensor, for small ones."""
         return np.ascontiguousarray(self.read(0, self.shape[0]), dtype=np.float32)
+
+    def rows(self, which: slice | Indices) -> "StoredTensor":
+        """A view of some rows, in the order given."""
+        return _Rows(self, range(self.shape[0])[which] if isinstance(which, slice) else which)
+
+    def select(self, index: int) -> "StoredTensor":
+        """A view of one entry of the first axis, such as one expert."""
+        return Computed(
+            f"{self.name}[{index}]", self.shape[1:], lambda: self.read(index, index + 1)[0]
+        )
+
+    def transposed(self) -> "StoredTensor":
+        """A view with the last two axes swapped."""
+        return _Transposed(self)
+
+    def reshaped(self, *shape: int) -> "StoredTensor":
+        """A view in another shape, for small tensors."""
+        return Computed(self.name, shape, lambda: self.read(0, self.shape[0]).reshape(shape))
+
+    def mapped(self, function: Callable[[Floats], NDArray[Any]]) -> "StoredTensor":
+        """A view with `function` applied to each value."""
+        return _Mapped(self, function)
+
+
+class ArrayTensor(StoredTensor):
+    """A tensor that is already in memory."""
+
+    def __init__(self, name: str, values: NDArray[Any]) -> None:
+        self.name, self.shape, self._values = name, values.shape, values
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        return self._values[start:stop]
+
+
+class Computed(StoredTensor):
+    """A tensor that can only be made whole. It is kept until its last row has been read."""
+
+    _held: "dict[Computed, NDArray[Any]]" = {}  # noqa: RUF012 - shared, to bound their total.
+    _lock = threading.Lock()
+    _MOST_HELD = 4
+
+    def __init__(self, name: str, shape: tuple[int, ...], make: Callable[[], NDArray[Any]]) -> None:
+        self.name, self.shape, self._make = name, shape, make
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        with self._lock:
+            whole = self._held.pop(self, None)
+        if whole is None:
+            whole = self._make()
+        if stop < self.shape[0]:
+            with self._lock:
+                self._held[self] = whole
+                if len(self._held) > self._MOST_HELD:
+                    del self._held[next(iter(self._held))]
+        return np.ascontiguousarray(whole[start:stop])
+
+
+class _Transposed(Computed):
+    def __init__(self, source: StoredTensor) -> None:
+        *outer, rows, columns = source.shape
+        super().__init__(
+            source.name,
+            (*outer, columns, rows),
+            lambda: source.read(0, source.shape[0]).swapaxes(-1, -2),
+        )
+        self._source = source
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        if len(self.shape) == 2:
+            return super().read(start, stop)
+        return np.ascontiguousarray(self._source.read(start, stop).swapaxes(-1, -2))
+
+    def select(self, index: int) -> StoredTensor:
+        if len(self.shape) == 2:
+            return super().select(index)
+        return self._source.select(index).transposed()
+
+    def transposed(self) -> StoredTensor:
+        return self._source
+
+
+class _Rows(StoredTensor):
+    _LONGEST_GAP = 256  # Reading this many unwanted rows is cheaper than starting another read.
+
+    def __init__(self, source: StoredTensor, rows: range | Indices) -> None:
+        self.name, self.quantization = source.name, source.quantization
+        self.shape = (len(rows), *source.shape[1:])
+        self._source, self._rows = source, rows
+
+    def _spans(self, start: int, stop: int) -> list[tuple[int, int, Indices]]:
+        """Ranges of the source to read, each with the rows wanted from it."""
+        rows = np.asarray(self._rows[start:stop], np.intp)
+        if not len(rows):
+            return [(0, 0, rows)]
+        runs = np.split(rows, np.flatnonzero(abs(np.diff(rows)) > self._LONGEST_GAP) + 1)
+        return [(int(run.min()), int(run.max()) + 1, run - run.min()) for run in runs]
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        parts = [self._source.read(a, b)[rows] for a, b, rows in self._spans(start, stop)]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def read_codes(self, start: int, stop: int) -> Codes:
+        spans = self._spans(start, stop)
+        return Codes.join([self._source.read_codes(a, b).take(rows) for a, b, rows in spans])
+
+
+class _Mapped(StoredTensor):
+    def __init__(self, source: StoredTensor, function: Callable[[Floats], NDArray[Any]]) -> None:
+        self.name, self.shape = source.name, source.shape
+        self._source, self._function = source, function
+
+    def read(self, start: int, stop: int) -> Floats:
+        values = self._function(self._source.read(start, stop).astype(np.float32))
+        return np.asarray(values, np.float32)

@@ -1,0 +1,156 @@
+"""Files and folders as the readers see them, whether they are here or still on the hub."""
+
+import json
+import os
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmturn.checkpoints.hashes import file_hash
+from warmturn.errors import ModelError
+
+Progress = Callable[[str, int, int], None]
+"""Called with a label, the bytes done and the bytes in all."""
+
+MAX_TEXT_BYTES = 256 << 20
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class MissingFileError(ModelError):
+    """A file is not where it should be. If that was the cache, the hub may still have it."""
+
+
+class File(ABC):
+    name: str  # For messages.
+    size: int
+
+    @abstractmethod
+    def peek(self, offset: int, count: int) -> bytes:
+        """Up to `count` bytes, without downloading the rest."""
+
+    @abstractmethod
+    def local(self) -> "LocalFile":
+        """The file on this machine, downloaded if need be."""
+
+    def require_size(self, needed: int) -> None:
+        if self.size < needed:
+            raise ModelError(
+                f"{self.name} is truncated: it has {self.size:,} bytes and should have at least "
+                f"{needed:,}. Delete it and download it again."
+            )
+
+
+class LocalFile(File):
+    """Read with pread, because mapped pages would count towards our resident memory."""
+
+    def __init__(self, path: Path) -> None:
+        self.name, self._path = str(path), path
+        try:
+            self._descriptor = os.open(path, os.O_RDONLY)
+        except OSError as error:
+            raise ModelError(f"Cannot open {path}: {error.strerror}.") from None
+        weakref.finalize(self, os.close, self._descriptor)
+        self.size = os.fstat(self._descriptor).st_size
+        if self.size < 1024 and self.peek(0, len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ModelError(
+                f"{path} is a Git LFS pointer, not the file itself. "
+                "Run `git lfs pull` in its folder."
+            )
+
+    def local(self) -> "LocalFile":
+        return self
+
+    def peek(self, offset: int, count: int) -> bytes:
+        return self.read(offset, max(0, min(count, self.size - offset))).tobytes()
+
+    def read(self, offset: int, count: int) -> NDArray[np.uint8]:
+        data = np.empty(count, np.uint8)
+        done = 0
+        while done < count:
+            try:
+                got = os.preadv(self._descriptor, [data[done:].data], offset + done)
+            except OSError as error:
+                raise ModelError(f"Cannot read {self.name}: {error.strerror}.") from None
+            if not got:
+                raise ModelError(f"{self.name} was truncated while it was being read.")
+            done += got
+        return data
+
+    def sha256(self, on_progress: Progress | None = None) -> str:
+        return file_hash(self._path, self._descriptor, on_progress)
+
+
+class Source(ABC):
+    """A folder or a hub repository."""
+
+    name: str
+    on_progress: Progress | None = None
+    is_cache = False  # Whether the hub may have files that this lacks.
+
+    @abstractmethod
+    def names(self) -> Collection[str]:
+        """Its files, as relative paths with forward slashes."""
+
+    @abstractmethod
+    def file(self, name: str) -> File: ...
+
+    def missing_bytes(self, names: Iterable[str]) -> int:
+        """How much of these files is still to be downloaded."""
+        return 0
+
+    def download(self, names: Iterable[str]) -> None:  # noqa: B027 - a folder has all it has.
+        """Bring these files to this machine."""
+
+    def read_text(self, name: str) -> str | None:
+        if name not in self.names():
+            return None
+        file = self.file(name)
+        if file.size > MAX_TEXT_BYTES:
+            raise ModelError(f"{file.name} is over the limit of {MAX_TEXT_BYTES >> 20} MB.")
+        data = file.local().peek(0, file.size)
+        try:
+            return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise ModelError(
+                f"{file.name} is not UTF-8 text (at byte {error.start:,}). Save it as UTF-8."
+            ) from None
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        text = self.read_text(name)
+        return {} if text is None else parse_json(text, f"{name} of {self.name}")
+
+
+class Folder(Source):
+    def __init__(
+        self, path: Path, name: str, on_progress: Progress | None, *, is_cache: bool = False
+    ) -> None:
+        self.name, self.on_progress, self.is_cache, self._path = name, on_progress, is_cache, path
+        try:
+            entries = list(path.iterdir())
+        except OSError as error:
+            raise ModelError(f"Cannot list {path}: {error.strerror}.") from None
+        # One level down lie named chat templates and the parts of large GGUF files.
+        entries += [*path.glob("*/*.jinja"), *path.glob("*/*.gguf")]
+        self._names = {e.relative_to(path).as_posix() for e in entries if os.path.isfile(e)}
+
+    def names(self) -> Collection[str]:
+        return self._names
+
+    def file(self, name: str) -> File:
+        return LocalFile(self._path / name)
+
+
+def parse_json(text: str | bytes, where: str) -> dict[str, Any]:
+    """A JSON object, read as Python writes it: real configs hold Infinity and NaN."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{where} is not valid JSON ({error}). Fix or replace it.") from None
+    if not isinstance(value, dict):
+        raise ModelError(f"{where} should hold a JSON object. Fix or replace it.")
+    return value
