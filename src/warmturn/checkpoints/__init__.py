@@ -2,12 +2,14 @@
 
 import os
 
+from warmturn.checkpoints.adapter import Adapter
 from warmturn.checkpoints.base import Checkpoint
 from warmturn.checkpoints.files import Progress, Source
 from warmturn.checkpoints.folder import FolderCheckpoint
 from warmturn.checkpoints.locate import locate
+from warmturn.checkpoints.peft import read_adapter
 
-__all__ = ["Checkpoint", "Progress", "open_checkpoint"]
+__all__ = ["Adapter", "Checkpoint", "Progress", "load_adapter", "open_checkpoint"]
 
 
 def open_checkpoint(
@@ -21,6 +23,16 @@ def open_checkpoint(
     Only settings and tensor headers are read: `Checkpoint.download` fetches the weights.
     """
     return locate(os.fspath(model), revision, on_progress, _read)
+
+
+def load_adapter(
+    adapter: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    on_progress: Progress | None = None,
+) -> Adapter:
+    """Reads a PEFT LoRA adapter from a folder or the hub. `Adapter.check` tells if it fits."""
+    return locate(os.fspath(adapter), revision, on_progress, read_adapter)
 
 
 def _read(source: Source, choice: str | None) -> Checkpoint:

@@ -5,9 +5,11 @@ import os
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,6 +18,8 @@ from warmturn.errors import ModelError
 
 Progress = Callable[[str, int, int], None]
 """Called with a label, the bytes done and the bytes in all."""
+
+Settings = TypeVar("Settings")
 
 MAX_TEXT_BYTES = 256 << 20
 _LFS_POINTER = b"version https://git-lfs"
@@ -99,6 +103,9 @@ class Source(ABC):
     @abstractmethod
     def file(self, name: str) -> File: ...
 
+    def __contains__(self, name: str) -> bool:
+        return name in self.names()
+
     def missing_bytes(self, names: Iterable[str]) -> int:
         """How much of these files is still to be downloaded."""
         return 0
@@ -107,7 +114,7 @@ class Source(ABC):
         """Bring these files to this machine."""
 
     def read_text(self, name: str) -> str | None:
-        if name not in self.names():
+        if name not in self:
             return None
         file = self.file(name)
         if file.size > MAX_TEXT_BYTES:
@@ -130,19 +137,33 @@ class Folder(Source):
         self, path: Path, name: str, on_progress: Progress | None, *, is_cache: bool = False
     ) -> None:
         self.name, self.on_progress, self.is_cache, self._path = name, on_progress, is_cache, path
+
+    @cached_property
+    def _names(self) -> set[str]:
         try:
-            entries = list(path.iterdir())
+            entries = list(self._path.iterdir())
+            # One level down lie named chat templates and the parts of large GGUF files.
+            entries += [*self._path.glob("*/*.jinja"), *self._path.glob("*/*.gguf")]
         except OSError as error:
-            raise ModelError(f"Cannot list {path}: {error.strerror}.") from None
-        # One level down lie named chat templates and the parts of large GGUF files.
-        entries += [*path.glob("*/*.jinja"), *path.glob("*/*.gguf")]
-        self._names = {e.relative_to(path).as_posix() for e in entries if os.path.isfile(e)}
+            raise ModelError(f"Cannot list {self._path}: {error.strerror}.") from None
+        return {e.relative_to(self._path).as_posix() for e in entries if os.path.isfile(e)}
+
+    def __contains__(self, name: str) -> bool:
+        return os.path.isfile(self._path / name)
 
     def names(self) -> Collection[str]:
         return self._names
 
     def file(self, name: str) -> File:
         return LocalFile(self._path / name)
+
+
+def parse_settings(values: object, kind: type[Settings], where: str) -> Settings:
+    """`values`, checked against a msgspec type."""
+    try:
+        return msgspec.convert(values, kind)
+    except msgspec.ValidationError as error:
+        raise ModelError(f"{where} is not valid ({error}). Fix or replace it.") from None
 
 
 def parse_json(text: str | bytes, where: str) -> dict[str, Any]:

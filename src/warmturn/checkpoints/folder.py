@@ -5,8 +5,10 @@ from typing import Any
 
 from warmturn.checkpoints.files import MissingFileError, Source
 from warmturn.checkpoints.multimodal import text_config, text_name
+from warmturn.checkpoints.quantized import as_weights
 from warmturn.checkpoints.safetensors import FileTensor, read_tensors
 from warmturn.checkpoints.stored import StoredCheckpoint
+from warmturn.checkpoints.vocabulary import from_vocab_and_merges
 from warmturn.errors import ModelError
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -26,6 +28,8 @@ class FolderCheckpoint(StoredCheckpoint):
     def __init__(self, source: Source) -> None:
         config = _read_config(source)
         storage = config.pop("quantization_config", None)
+        if storage is None and "quantize_config.json" in source:  # Early GPTQ checkpoints.
+            storage = {"quant_method": "gptq", **source.read_json("quantize_config.json")}
         files = {name: source.file(name) for name in _weight_files(source)}
         # These come before the weights, so a cache that has the weights lacks nothing.
         source.download(_small_files(source))
@@ -33,10 +37,12 @@ class FolderCheckpoint(StoredCheckpoint):
         with ThreadPoolExecutor(8) as pool:
             for shard in pool.map(read_tensors, files.values()):
                 stored |= {text: t for name, t in shard.items() if (text := text_name(name))}
-        tensors = stored
+        tensors = as_weights(stored, storage, source.name)
         super().__init__(source.name, config, tensors, source, files, storage)
 
     def read_text(self, file: str) -> str | None:
+        if file == "tokenizer.json" and file not in self._source:
+            return from_vocab_and_merges(self._source, self.config)
         return self._source.read_text(file)
 
     def chat_templates(self) -> dict[str, str]:
@@ -68,9 +74,9 @@ class FolderCheckpoint(StoredCheckpoint):
 
 
 def _read_config(source: Source) -> dict[str, Any]:
-    if "config.json" in source.names():
+    if "config.json" in source:
         return text_config(source.read_json("config.json"))
-    if "adapter_config.json" in source.names():
+    if "adapter_config.json" in source:
         base = source.read_json("adapter_config.json").get("base_model_name_or_path")
         raise MissingFileError(
             f"{source.name} is a LoRA adapter, not a model. Load its base model"
@@ -90,11 +96,11 @@ def _named_templates(source: Source) -> list[str]:
 
 def _small_files(source: Source) -> list[str]:
     wanted = [*_SMALL_FILES, *_named_templates(source)]
-    if "tokenizer.json" not in source.names():
-        if source.is_cache:
-            raise MissingFileError(f"{source.name} has no tokenizer.json.")
-        wanted += ["vocab.json", "merges.txt"]
-    return [name for name in wanted if name in source.names()]
+    if "tokenizer.json" not in source:
+        if source.is_cache and not ("vocab.json" in source and "merges.txt" in source):
+            raise MissingFileError(f"{source.name} has no tokenizer.")
+        wanted += ["vocab.json", "merges.txt", "added_tokens.json"]
+    return [name for name in wanted if name in source]
 
 
 def _weight_files(source: Source) -> list[str]:
@@ -127,7 +133,7 @@ def _shards(source: Source) -> list[str]:
             f"{_INDEX} of {source.name} has no weight_map from tensors to files. Download it again."
         )
     shards = sorted({file for name, file in places.items() if text_name(name)})
-    if missing := [shard for shard in shards if shard not in source.names()]:
+    if missing := [shard for shard in shards if shard not in source]:
         raise MissingFileError(
             f"{source.name} lacks {len(missing)} of its {len(shards)} weight files, first "
             f"{missing[0]}. Download the rest."
