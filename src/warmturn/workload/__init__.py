@@ -1,0 +1,1 @@
+"""Request traces: reading, measuring and making them, and deciding when each turn is sent."""
