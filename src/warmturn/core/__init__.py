@@ -1,1 +1,22 @@
 """Scheduling and caching decisions: no I/O, no clock, no tensors."""
+
+from warmturn.core.cache import Divergence
+from warmturn.core.limits import Limits, blocks_needed
+from warmturn.core.request import Request
+from warmturn.core.scheduler import Scheduler, Stats
+from warmturn.core.step import Chunk, Copy, Step
+from warmturn.core.tokens import TokenArray, TokenSequence
+
+__all__ = [
+    "Chunk",
+    "Copy",
+    "Divergence",
+    "Limits",
+    "Request",
+    "Scheduler",
+    "Stats",
+    "Step",
+    "TokenArray",
+    "TokenSequence",
+    "blocks_needed",
+]

@@ -1,0 +1,88 @@
+"""Finds cached blocks by their contents."""
+
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from operator import attrgetter
+
+from warmturn.core.tokens import TOKEN_BYTES, common_length
+
+_piece = attrgetter("piece")
+
+
+class Worth(IntEnum):
+    """How likely a block is to be asked for again. The lowest are evicted first."""
+
+    PASSED = 0  # It left a window, and no checkpoint needs it.
+    BOUNDARY = 1  # Part of a checkpoint in the middle of a conversation.
+    LIKELY = 2
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    """A block that holds the state of `piece`, following the tokens that `parent` stands for."""
+
+    block: int
+    parent: bytes
+    piece: bytes
+    key: bytes | None  # What follows it has this parent. None unless the piece is a whole block.
+    worth: Worth
+
+
+class Index:
+    """Entries with one parent are kept sorted, so the closest to any piece is a neighbour."""
+
+    def __init__(self) -> None:
+        self.whole: dict[bytes, Entry] = {}
+        self.by_block: dict[int, Entry] = {}
+        self._children: dict[bytes, list[Entry]] = {}
+
+    def __iter__(self) -> Iterator[Entry]:
+        for children in self._children.values():
+            yield from children
+
+    def add(self, entry: Entry) -> None:
+        insort(self._children.setdefault(entry.parent, []), entry, key=_piece)
+        self.by_block[entry.block] = entry
+        if entry.key is not None:
+            self.whole[entry.key] = entry
+
+    def remove(self, entry: Entry) -> None:
+        children = self._children[entry.parent]
+        del children[bisect_left(children, entry.piece, key=_piece)]
+        if not children:
+            del self._children[entry.parent]
+        del self.by_block[entry.block]
+        if entry.key is not None:
+            del self.whole[entry.key]
+
+    def children(self, parent: bytes) -> Sequence[Entry]:
+        return self._children.get(parent, ())
+
+    def closest(self, parent: bytes, piece: bytes) -> tuple[int, Entry | None]:
+        """The entry that shares most of the piece's start, and how many tokens that is."""
+        children = self.children(parent)
+        at = bisect_left(children, piece, key=_piece)
+        best: tuple[int, Entry | None] = (0, None)
+        for entry in children[max(at - 1, 0) : at + 1]:
+            shared = common_length(entry.piece, piece)
+            if shared >= best[0]:
+                best = (shared, entry)
+        return best
+
+    def covering(self, parent: bytes, piece: bytes) -> Entry | None:
+        """The shortest entry that begins with the whole piece."""
+        children = self.children(parent)
+        at = bisect_left(children, piece, key=_piece)
+        return children[at] if at < len(children) and children[at].piece.startswith(piece) else None
+
+    def within(self, parent: bytes, piece: bytes) -> Entry | None:
+        """The longest entry that the piece begins with."""
+        children = self.children(parent)
+        while at := bisect_right(children, piece, key=_piece):
+            entry = children[at - 1]
+            if piece.startswith(entry.piece):
+                return entry
+            piece = piece[: common_length(entry.piece, piece) * TOKEN_BYTES]
+        return None

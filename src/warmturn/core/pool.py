@@ -1,0 +1,133 @@
+"""One group's blocks. Each is free, held by requests, or cached and held by none."""
+
+from collections import OrderedDict
+from typing import NamedTuple
+
+from warmturn.core.index import Entry, Index, Worth
+from warmturn.core.state import Recurrent, SlidingWindow, StateKind
+from warmturn.core.tokens import TOKEN_BYTES, Chain
+
+
+class BlockCounts(NamedTuple):
+    free: int
+    cached: int
+    held: int
+
+
+class Pool:
+    def __init__(self, kind: StateKind, size: int, block_size: int) -> None:
+        self.size = size
+        self.block_size = block_size
+        self.recurrent = isinstance(kind, Recurrent)
+        self.window = kind.window if isinstance(kind, SlidingWindow) else None
+        self.index = Index()
+        self.holders: dict[int, int] = {}
+        # Memory is committed when first written, so blocks are reused before new ones are touched.
+        self.touched = 0
+        self.free: list[int] = []
+        self.cached: list[OrderedDict[int, Entry]] = [OrderedDict() for _ in Worth]
+        self.evictions = 0
+
+    @property
+    def available(self) -> int:
+        return self.size - len(self.holders)
+
+    def counts(self) -> BlockCounts:
+        free = self.size - self.touched + len(self.free)
+        return BlockCounts(free, sum(map(len, self.cached)), len(self.holders))
+
+    def first_block(self, position: int) -> int:
+        """The earliest block that the token at `position` attends to."""
+        if self.window is None:
+            return 0
+        return max(position - self.window + 1, 0) // self.block_size
+
+    def take(self) -> int:
+        """A block to write to. The caller has checked `available`."""
+        if not self.free:
+            if self.touched < self.size:
+                self.free.append(self.touched)
+                self.touched += 1
+            else:
+                least_worth = next(filter(None, self.cached))
+                self.forget(next(iter(least_worth.values())))
+                self.evictions += 1
+        block = self.free.pop()
+        self.holders[block] = 1
+        return block
+
+    def hold(self, block: int) -> None:
+        count = self.holders.get(block, 0)
+        if count == 0:
+            del self.cached[self.index.by_block[block].worth][block]
+        self.holders[block] = count + 1
+
+    def release(self, block: int, worth: Worth) -> None:
+        entry = self.index.by_block.get(block)
+        if entry is not None:
+            entry.worth = max(entry.worth, worth)
+        if self.holders[block] > 1:
+            self.holders[block] -= 1
+            return
+        del self.holders[block]
+        if entry is None:
+            self.free.append(block)
+        else:
+            self.cached[entry.worth][block] = entry
+
+    def forget(self, entry: Entry) -> None:
+        self.index.remove(entry)
+        if entry.block not in self.holders:
+            del self.cached[entry.worth][entry.block]
+            self.free.append(entry.block)
+
+    def publish(self, block: int, chain: Chain, index: int, position: int, worth: Worth) -> None:
+        """Lets others find a held block: number `index` of a chain computed up to `position`."""
+        length = min(self.block_size, position - index * self.block_size)
+        own = self.index.by_block.get(block)
+        if own is not None and len(own.piece) >= length * TOKEN_BYTES:
+            return
+        parent, piece = chain.key(index), chain.piece(index, position)
+        rival = self.index.covering(parent, piece)
+        if rival is not None and (rival.piece == piece or not self.recurrent):
+            self.hold(rival.block)
+            self.release(rival.block, worth)
+            return
+        if not self.recurrent and (shorter := self.index.within(parent, piece)) is not None:
+            worth = max(worth, shorter.worth)
+            self.forget(shorter)
+        key = chain.key(index + 1) if length == self.block_size else None
+        self.index.add(Entry(block, parent, piece, key, worth))
+
+    def is_private(self, block: int, position: int) -> bool:
+        """Whether its holder may write `position` to it without spoiling it for anyone else."""
+        if self.holders[block] > 1:
+            return False
+        entry = self.index.by_block.get(block)
+        if entry is None:
+            return True
+        return not self.recurrent and len(entry.piece) <= position % self.block_size * TOKEN_BYTES
+
+    def lookup(self, chain: Chain, limit: int) -> tuple[int, list[int]]:
+        """The last position up to `limit` that this group can resume from, and the table for it."""
+        if self.recurrent:
+            return self._lookup_state(chain, limit)
+        index = limit // self.block_size
+        while True:
+            shared, entry = self.index.closest(chain.key(index), chain.piece(index, limit))
+            position = index * self.block_size + shared
+            first = self.first_block(position)
+            table = [entry.block] if entry is not None and shared else []
+            while index > first and (entry := self.index.whole.get(chain.key(index))) is not None:
+                table.append(entry.block)
+                index -= 1
+            if index <= first:
+                return position, [-1] * index + table[::-1]
+            index -= 1  # That block is missing, so nothing after it is of use.
+
+    def _lookup_state(self, chain: Chain, limit: int) -> tuple[int, list[int]]:
+        for index in range((limit - 1) // self.block_size, -1, -1):
+            entry = self.index.within(chain.key(index), chain.piece(index, limit))
+            if entry is not None:
+                return index * self.block_size + len(entry.piece) // TOKEN_BYTES, [entry.block]
+        return 0, []

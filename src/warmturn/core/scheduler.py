@@ -1,0 +1,214 @@
+"""Continuous batching. Time and events come in as arguments, and decisions go out as values."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from itertools import count
+
+from warmturn.core import invariants
+from warmturn.core.cache import Cache
+from warmturn.core.checkpoints import Checkpoints
+from warmturn.core.limits import Limits, peak_blocks
+from warmturn.core.planner import Planner
+from warmturn.core.pool import BlockCounts
+from warmturn.core.queue import Rank, Ticket
+from warmturn.core.request import Request
+from warmturn.core.roster import Roster
+from warmturn.core.step import Chunk, Step
+from warmturn.core.tables import Tables
+from warmturn.core.tokens import Chain
+from warmturn.errors import ContextLengthError, InputError
+
+MAX_PRIORITY = 2**63
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    running: int
+    waiting: int
+    waiting_tokens: int  # Whether cached or not.
+    capacity_tokens: int  # These three count whole blocks.
+    used_tokens: int
+    cached_tokens: int
+    blocks: list[BlockCounts]  # One per group.
+    # Since the start:
+    preemptions: int
+    prompt_tokens: int
+    hit_tokens: int
+    computed_tokens: int
+    evictions: int
+
+
+class Scheduler:
+    """The loop is `schedule`, run the model, `commit`, then `append` each sampled token."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.cache = Cache(limits)
+        self._roster = Roster()
+        self._serials = count()
+
+    @property
+    def idle(self) -> bool:
+        return not self._roster.tickets and not self._roster.in_flight
+
+    def get(self, request_id: Hashable) -> Request | None:
+        """The request with this id, unless it has ended."""
+        ticket = self._roster.tickets.get(request_id)
+        return None if ticket is None else ticket.request
+
+    def check(self, request: Request) -> None:
+        """Refuses a request that could never run. It reads only the limits."""
+        limits, prompt, new = self.limits, request.prompt_length, request.max_new_tokens
+        if prompt == 0:
+            raise InputError("The prompt is empty. Give at least one token.", param="prompt")
+        if new < 0:
+            raise InputError(f"max_new_tokens is {new}. Give 0 or more.", param="max_new_tokens")
+        if not abs(request.priority) <= MAX_PRIORITY:
+            raise InputError("priority is out of range. Give a 64-bit integer.", param="priority")
+        if request.adapter is not None and limits.max_loras < 1:
+            raise InputError("Adapters are off. Set max_loras to 1 or more.", param="adapter")
+        length = prompt + max(new - 1, 0)  # The last token is never computed.
+        for kind, size in zip(limits.groups, limits.num_blocks, strict=True):
+            if peak_blocks(kind, length, limits.max_num_batched_tokens, limits.block_size) > size:
+                raise ContextLengthError(
+                    f"prompt is too long: {prompt:,} tokens and {new:,} new ones cannot fit a KV "
+                    f"cache of {size * limits.block_size:,} tokens. Shorten it, ask for fewer new "
+                    "tokens, or raise kv_cache_tokens."
+                )
+
+    def add(self, request: Request, now: float) -> None:
+        """Queues a request that arrived at `now`, in seconds."""
+        self.check(request)
+        checkpoints = Checkpoints()
+        if self.cache.has_checkpoints and self.cache.enabled:
+            checkpoints.add_prompt(request.prompt_length, request.boundaries)
+        due = now + request.priority * self.limits.seconds_per_priority
+        rank = Rank(request.background, due, next(self._serials))
+        chain = Chain(request.tokens, request.root, self.limits.block_size)
+        ticket = Ticket(request, rank, chain, checkpoints)
+        self._enter(ticket)
+        self._roster.waiting.push(ticket)
+
+    def _enter(self, ticket: Ticket) -> None:
+        if ticket.request.id in self._roster.tickets:
+            raise InputError(f"Request {ticket.request.id!r} has not ended. Use another id.")
+        self._roster.enter(ticket)
+
+    def schedule(self) -> Step | None:
+        """The next step, or None if nothing can run until a step returns or a token arrives."""
+        roster = self._roster
+        while roster.foreground and roster.running and roster.running[-1].request.background:
+            roster.preempt(roster.running[-1])
+        step = Planner(self.limits, self.cache, roster).plan()
+        if not step.chunks and not roster.in_flight and self._clear_the_way():
+            step = Planner(self.limits, self.cache, roster).plan()
+        if not step.chunks:
+            return None
+        roster.in_flight[step] = []
+        return step
+
+    def _clear_the_way(self) -> bool:
+        """Beams that wait for a sibling must not keep the room that it needs."""
+        roster = self._roster
+        paused = [ticket for ticket in roster.running if ticket.wants_token]
+        head = roster.waiting.peek()
+        is_due = head is not None and not (head.request.background and roster.foreground)
+        if not paused or (len(paused) == len(roster.running) and not is_due):
+            return False
+        for ticket in paused:
+            roster.preempt(ticket)
+        return True
+
+    def commit(self, step: Step) -> list[Chunk]:
+        """Takes back the oldest step in flight, and returns its chunks that are not stale."""
+        roster = self._roster
+        if step is not next(iter(roster.in_flight), None):
+            raise RuntimeError("Steps must be committed once each, in the order they were made.")
+        roster.totals.computed_tokens += step.num_tokens
+        live = [chunk for chunk in step.chunks if chunk.epoch == chunk.request.epoch]
+        for chunk in live:
+            self._commit_chunk(chunk, step)
+        for tables in roster.in_flight.pop(step):
+            tables.release()
+        return live
+
+    def _commit_chunk(self, chunk: Chunk, step: Step) -> None:
+        request, stop = chunk.request, chunk.start + chunk.count
+        ticket = self._roster.tickets[request.id]
+        assert ticket.tables is not None
+        request.num_computed = stop
+        request.num_in_flight -= chunk.count
+        ticket.reached = max(ticket.reached, stop)
+        if ticket.last_step is step:
+            ticket.last_step = None
+        if self.cache.has_checkpoints:
+            ticket.tables.slide(stop)
+        if chunk.samples:
+            ticket.wants_token = True
+        elif stop == len(request.tokens):
+            self._roster.end(ticket, "length")
+
+    def append(self, request: Request, token: int, *, stop: bool = False) -> None:
+        """Gives a request its sampled token. It ends on `stop`, or at `max_new_tokens`."""
+        ticket = self._wanting_token(request)
+        ticket.wants_token = False
+        request.tokens.append(token)
+        request.output.append(token)
+        if stop or len(request.output) == request.max_new_tokens:
+            self._roster.end(ticket, "stop" if stop else "length")
+        elif ticket.tables is None:
+            self._roster.waiting.push(ticket)
+
+    def fork(self, request: Request, child_id: Hashable) -> Request:
+        """A twin of a request that wants a token. They share blocks until either writes to one."""
+        parent, roster = self._wanting_token(request), self._roster
+        child = replace(request, id=child_id, tokens=request.tokens.copy())
+        child.prompt_length = request.prompt_length
+        child.output = request.output.copy()
+        child.cached_tokens = request.cached_tokens
+        child.preemptions = request.preemptions
+        rank = parent.rank._replace(serial=next(self._serials))
+        chain = parent.chain.copy_for(child.tokens)
+        ticket = Ticket(child, rank, chain, parent.checkpoints, reached=parent.reached)
+        ticket.started = ticket.wants_token = True
+        self._enter(ticket)
+        if parent.tables is not None and len(roster.running) < self.limits.max_num_seqs:
+            position, blocks = parent.tables.position, parent.tables.snapshot()
+            tables = Tables(self.cache, chain, parent.checkpoints, position, blocks)
+            roster.run(ticket, tables, position)
+        return child
+
+    def _wanting_token(self, request: Request) -> Ticket:
+        ticket = self._roster.tickets.get(request.id)
+        if ticket is None or ticket.request is not request or not ticket.wants_token:
+            raise RuntimeError(f"Request {request.id!r} is not waiting for a token.")
+        return ticket
+
+    def finish(self, request: Request, reason: str) -> bool:
+        """Ends a request wherever it is, as for an abort. False if it had already ended."""
+        if self.get(request.id) is not request:
+            return False
+        self._roster.end(self._roster.tickets[request.id], reason)
+        return True
+
+    def stats(self) -> Stats:
+        roster, totals, size = self._roster, self._roster.totals, self.limits.block_size
+        main = self.cache.main_pool.counts()
+        return Stats(
+            running=len(roster.running),
+            waiting=len(roster.tickets) - len(roster.running),
+            waiting_tokens=roster.waiting.tokens,
+            capacity_tokens=sum(main) * size,
+            used_tokens=main.held * size,
+            cached_tokens=main.cached * size,
+            blocks=[pool.counts() for pool in self.cache.pools],
+            preemptions=totals.preemptions,
+            prompt_tokens=totals.prompt_tokens,
+            hit_tokens=totals.hit_tokens,
+            computed_tokens=totals.computed_tokens,
+            evictions=sum(pool.evictions for pool in self.cache.pools),
+        )
+
+    def check_invariants(self) -> None:
+        """Raises `InvariantError` if a block or a request is unaccounted for. It reads them all."""
+        invariants.check(self.limits, self.cache, self._roster)

@@ -1,0 +1,116 @@
+"""The blocks that one running sequence holds."""
+
+from warmturn.core.cache import Cache
+from warmturn.core.checkpoints import Checkpoints
+from warmturn.core.index import Worth
+from warmturn.core.pool import Pool
+from warmturn.core.step import Copy
+from warmturn.core.tokens import Chain
+
+
+class Tables:
+    """One table per group, laid out as the backends read them."""
+
+    __slots__ = ("blocks", "cache", "chain", "checkpoints", "position", "published")
+
+    def __init__(
+        self,
+        cache: Cache,
+        chain: Chain,
+        checkpoints: Checkpoints,
+        position: int,
+        blocks: list[list[int]],
+    ) -> None:
+        """Shares blocks that already hold the chain up to `position`."""
+        self.cache = cache
+        self.chain = chain
+        self.checkpoints = checkpoints
+        self.position = position  # Counts the steps in flight too.
+        self.published = position
+        self.blocks = blocks
+        for pool, table in zip(cache.pools, blocks, strict=True):
+            for block in table[pool.first_block(position) :]:
+                pool.hold(block)
+
+    def snapshot(self) -> list[list[int]]:
+        return [table.copy() for table in self.blocks]
+
+    def grow(self, stop: int, known: int, copies: list[Copy]) -> bool:
+        """Makes room to write up to `stop`, or changes nothing and returns false.
+
+        Full attention takes room for all `known` tokens at once, so that two long prompts cannot
+        each be let in and then fight over one cache.
+        """
+        size, position = self.cache.block_size, self.position
+        changes = []
+        for group, pool in enumerate(self.cache.pools):
+            table = self.blocks[group]
+            if pool.recurrent:
+                tail, length = 0, 1
+            else:
+                tail, length = position // size, ((stop if pool.window else known) - 1) // size + 1
+            missing = length - len(table)
+            shared = tail < len(table) and not pool.is_private(table[tail], position)
+            if missing or shared:
+                if missing + (shared and pool.holders[table[tail]] > 1) > pool.available:
+                    return False
+                changes.append((group, pool, tail if shared else None, missing))
+        for group, pool, shared_tail, missing in changes:
+            table = self.blocks[group]
+            if shared_tail is not None:
+                table[shared_tail] = self._own_copy(group, table[shared_tail], copies)
+            table.extend(pool.take() for _ in range(missing))
+        self.position = stop
+        return True
+
+    def _own_copy(self, group: int, source: int, copies: list[Copy]) -> int:
+        # The source need not stay held: whoever takes it next writes to it after this copy.
+        # And if nothing else is left, it is evicted here and comes back as its own copy.
+        pool = self.cache.pools[group]
+        pool.release(source, self.checkpoints.worth.get(self.position, Worth.LIKELY))
+        target = pool.take()
+        if target != source:
+            copies.append(Copy(group, source, target))
+        return target
+
+    def publish(self) -> None:
+        """Lets later steps reuse what the steps scheduled so far will have written."""
+        size, position = self.cache.block_size, self.position
+        last = (position - 1) // size
+        for pool, table in zip(self.cache.pools, self.blocks, strict=True):
+            if not pool.recurrent:
+                for index in range(self.published // size, last + 1):
+                    if table[index] >= 0:
+                        pool.publish(table[index], self.chain, index, position, Worth.PASSED)
+            elif (worth := self.checkpoints.worth.get(position)) is not None:
+                pool.publish(table[0], self.chain, last, position, worth)
+        self.published = position
+
+    def slide(self, computed: int) -> None:
+        """Lets go of the blocks that have left a window, now that so many tokens are computed."""
+        size = self.cache.block_size
+        for pool, table in zip(self.cache.pools, self.blocks, strict=True):
+            if pool.window is None:
+                continue
+            index = pool.first_block(computed) - 1
+            while index >= 0 and table[index] >= 0:
+                last_to_see = (index + 1) * size + pool.window - 2
+                worth = self.checkpoints.best_between(index * size + 1, last_to_see)
+                self._leave(pool, table[index], index, worth)
+                table[index] = -1
+                index -= 1
+
+    def release(self) -> None:
+        """Leaves every block to the cache. The last go first, and so are evicted first."""
+        if self.cache.has_checkpoints:
+            self.slide(self.position)
+        last = (self.position - 1) // self.cache.block_size
+        for pool, table in zip(self.cache.pools, self.blocks, strict=True):
+            for index in range(len(table) - 1, pool.first_block(self.position) - 1, -1):
+                self._leave(pool, table[index], last if pool.recurrent else index, Worth.LIKELY)
+
+    def _leave(self, pool: Pool, block: int, index: int, worth: Worth) -> None:
+        # Published again, in case it had a twin in the cache that has gone since.
+        if self.cache.enabled and 0 <= index * self.cache.block_size < self.position:
+            pool.publish(block, self.chain, index, self.position, worth)
+        pool.release(block, worth)
