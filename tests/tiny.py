@@ -5,6 +5,7 @@ imports torch. No size is a multiple of a kernel's tile, unless `aligned=True` a
 can be quantised in groups of 32.
 """
 
+import copy
 import hashlib
 import json
 import os
@@ -16,7 +17,7 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 CACHE = Path(os.environ.get("WARMTURN_TEST_CACHE", Path(__file__).parents[1] / "build" / "tiny"))
-REVISION = 1  # Raise this when a change below alters the files.
+REVISION = 2  # Raise this when a change below alters the files.
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 END_OF_TEXT, START_OF_TURN, END_OF_TURN = range(3)
@@ -46,16 +47,137 @@ COMMON = {
     "eos_token_id": END_OF_TURN,
     "pad_token_id": END_OF_TEXT,
 }
-ALIGNED = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 32}
+ALIGNED = {
+    "hidden_size": 96,
+    "intermediate_size": 160,
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "n_inner": 160,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 32,
+    "hidden_size_per_layer_input": 32,
+    "hc_lowrank": 32,
+    "ple_embed_dim": 128,
+}
+
+SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
+WINDOW = 70
+EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 38}
+DELTA_NET = {
+    "num_hidden_layers": 3,
+    "layer_types": [LINEAR, FULL, LINEAR],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 24,
+    "head_dim": 24,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e5,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [2, 2, 2],
+        "mrope_interleaved": True,
+    },
+}
+SHARED_EXPERT = {**EXPERTS, "shared_expert_intermediate_size": 42}
+QWEN4 = {
+    **DELTA_NET,
+    "hc_count": 3,
+    "hc_lowrank": 10,
+    "output_gate_type": "sigmoid",
+    "indexer_n_heads": 9,  # With fewer, whole groups score zero and tie.
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 18,
+    "indexer_budget": 28,
+    "indexer_compress_ratio": 4,
+}
+NGRAMS = {
+    "ple_layer_ids": [1, 3],
+    "ple_embed_dim": 40,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 90,
+    "make_ngram_vocab_size_divisible_by": 12,
+    "split_ngram_parts": 3,
+}
+GEMMA4 = {"sliding_window": WINDOW, "global_head_dim": 40, "final_logit_softcapping": 6.0}
 
 RECIPES = {
     "llama": {"model_type": "llama", "tie_word_embeddings": False},
+    "mistral": {"model_type": "mistral", "sliding_window": WINDOW},
+    "qwen2": {"model_type": "qwen2", "rope_theta": 1e6},
+    "qwen3": {"model_type": "qwen3", "tie_word_embeddings": True},
+    "qwen3_moe": {
+        "model_type": "qwen3_moe",
+        **EXPERTS,
+        "num_hidden_layers": 3,
+        "mlp_only_layers": [1],
+    },
+    "gemma3": {
+        "model_type": "gemma3_text",
+        "layer_types": [SLIDING, FULL],
+        "sliding_window": WINDOW,
+        "query_pre_attn_scalar": 14,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "gemma4": {
+        "model_type": "gemma4_text",
+        **GEMMA4,
+        "num_hidden_layers": 5,
+        "layer_types": [SLIDING, FULL, SLIDING, SLIDING, FULL],
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 14,
+        "vocab_size_per_layer_input": VOCAB_SIZE,
+    },
+    "gemma4_moe": {
+        "model_type": "gemma4_text",
+        **GEMMA4,
+        "layer_types": [SLIDING, FULL],
+        "hidden_size_per_layer_input": 0,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "enable_moe_block": True,
+        "num_experts": 7,
+        "top_k_experts": 3,
+        "moe_intermediate_size": 38,
+    },
+    "gpt2": {"model_type": "gpt2", "n_inner": 106},
+    "gpt_oss": {
+        "model_type": "gpt_oss",
+        "sliding_window": WINDOW,
+        "num_local_experts": 7,
+        "num_experts_per_tok": 3,
+        "swiglu_limit": 1.5,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "factor": 32.0,
+            "truncate": False,
+            "original_max_position_embeddings": 64,
+        },
+    },
+    "qwen3_5": {"model_type": "qwen3_5_text", **DELTA_NET},
+    "qwen3_5_moe": {"model_type": "qwen3_5_moe_text", **DELTA_NET, **SHARED_EXPERT},
+    "qwen4": {"model_type": "qwen4_text", **QWEN4},
+    "qwen4_exp": {"model_type": "qwen4_exp_text", **QWEN4, **SHARED_EXPERT, **NGRAMS},
+    "qwen4_moe": {
+        "model_type": "qwen4_moe_text",
+        **QWEN4,
+        **SHARED_EXPERT,
+        **NGRAMS,
+        "ple_layer_ids": [3],
+        "ngram_size": 2,
+        "norm_topk_prob": False,
+        "indexer_compress_ratio": 2,
+    },
 }
 
 
 def tiny_model(family="llama", *, seed=0, dtype="float32", aligned=False, **overrides) -> Path:
     """The folder of a checkpoint. `overrides` are config keys. Copy it before changing it."""
-    settings = {**COMMON, **RECIPES[family], **(ALIGNED if aligned else {}), **overrides}
+    settings = {**COMMON, **RECIPES[family]}
+    if aligned:
+        settings |= {key: size for key, size in ALIGNED.items() if settings.get(key)}
+    settings |= overrides
     recipe = json.dumps([REVISION, version("transformers"), settings, seed, dtype], sort_keys=True)
     folder = CACHE / f"{family}-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"
     if not folder.exists():
@@ -79,7 +201,7 @@ def reference_model(folder):
     from transformers import AutoModelForCausalLM
 
     return AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     ).eval()
 
 
@@ -88,15 +210,24 @@ def _write_model(folder, settings, seed, dtype):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings))
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            if weight.ndim == 1:
-                weight.add_(torch.randn_like(weight), alpha=0.2)
-            else:
-                gain = 2.0 if "lm_head" in name or "embed_tokens" in name else 1.2
-                weight.normal_(std=gain / weight.shape[-1] ** 0.5)
-    model.to(getattr(torch, dtype)).save_pretrained(folder)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(settings)))
+    randomize(model).to(getattr(torch, dtype)).save_pretrained(folder)
+
+
+def randomize(model):
+    """Weights under which every tensor matters, and a recurrent layer remembers for a while."""
+    for name, weight in model.state_dict().items():
+        if name.endswith("A_log"):
+            weight.uniform_(-5, 0)
+        elif weight.ndim > 1:
+            gain = 2.0 if "lm_head" in name or "embed_tokens" in name else 1.2
+            weight.normal_(std=gain / weight.shape[-1] ** 0.5)
+        elif weight.is_floating_point():
+            weight.add_(weight.clone().normal_(), alpha=0.2)
+    if "gemma" in model.config.model_type:  # Or its scaled embedding would echo every token.
+        model.get_input_embeddings().weight.data /= 8
+        model.get_decoder().norm.weight.data += 7
+    return model
 
 
 def _write_tokenizer(folder):

@@ -23,6 +23,10 @@ class RMSNorm:
     def __call__(self, ops: Ops[T], x: T) -> T:
         return ops.rms_norm(x, self.weight, self.eps)
 
+    def plain(self, size: int) -> "RMSNorm":
+        """The same norm with no weights, over runs of this size."""
+        return RMSNorm(np.ones(size, np.float32), self.eps)
+
 
 def rms_norm(config: Config, scope: Scope, size: int | None = None, offset: float = 0) -> RMSNorm:
     """Some families store the weight less one: their `offset` is 1."""
@@ -40,12 +44,16 @@ class MLP:
         return ops.linear(ops.gated_linear(x, self.gate_up, self.activation), self.down)
 
 
+def activation(config: Config) -> Activation:
+    return config.activation("hidden_activation" if "hidden_activation" in config else "hidden_act")
+
+
 def mlp(config: Config, scope: Scope, width: int | None = None, *, bias: bool = False) -> MLP:
     hidden, width = config.size("hidden_size"), width or config.size("intermediate_size")
     return MLP(
         scope.matrix({"gate_proj": width, "up_proj": width}, hidden, bias=bias, shard="outputs"),
         scope.matrix({"down_proj": hidden}, width, bias=bias, shard="inputs"),
-        config.activation("hidden_activation" if "hidden_activation" in config else "hidden_act"),
+        activation(config),
     )
 
 
@@ -82,8 +90,11 @@ class Ropes:
         self._built: dict[tuple[int, bytes, float], Rope] = {}
 
     def __call__(self, head_dim: int, layer_type: str | None = None) -> Rope:
-        rope = build_rope(self._config, head_dim, layer_type)
-        return self._built.setdefault((head_dim, rope.frequencies.tobytes(), rope.magnitude), rope)
+        return self.shared(build_rope(self._config, head_dim, layer_type))
+
+    def shared(self, rope: Rope) -> Rope:
+        key = (rope.head_dim, rope.frequencies.tobytes(), rope.magnitude)
+        return self._built.setdefault(key, rope)
 
 
 @dataclass(frozen=True)
@@ -173,13 +184,23 @@ class Head:
         return ops.scale(ops.activate(ops.scale(logits, 1 / self.cap), "tanh"), self.cap)
 
 
-def vocabulary(config: Config, root: Scope) -> tuple[Matrix, Matrix]:
+def vocabulary(
+    config: Config, root: Scope, module: str = "model.embed_tokens"
+) -> tuple[Matrix, Matrix]:
     """The embedding table and the output head: one object twice, if they are tied."""
     vocab, hidden = config.size("vocab_size"), config.size("hidden_size")
-    table = root.table("model.embed_tokens", vocab, hidden)
-    if config.flag("tie_word_embeddings"):
+    table = root.table(module, vocab, hidden)
+    tied = config.flag("tie_word_embeddings")
+    if tied and "lm_head.weight" not in root:
         return table, table
-    return table, root.matrix({"lm_head": vocab}, hidden, shard="outputs", min_bits=8)
+    head = root.matrix({"lm_head": vocab}, hidden, shard="outputs", min_bits=8)
+    # Tied models often store the head as well. After some fine-tuning it is no longer a copy.
+    return table, table if tied and _start_alike(table, head) else head
+
+
+def _start_alike(first: Matrix, second: Matrix) -> bool:
+    rows = min(first.outputs, 256)
+    return np.array_equal(first.parts[0].weight.read(0, rows), second.parts[0].weight.read(0, rows))
 
 
 def layer_scopes(config: Config, root: Scope) -> list[Scope]:

@@ -7,14 +7,10 @@ from functools import cached_property
 from typing import Protocol, TypeVar
 
 from warmturn.core.state import StateKind
-from warmturn.models.ops import KVLayer, Ops, Rope, T
+from warmturn.models.ops import Ops, Rope, Source, State, T
 from warmturn.models.weights import Matrix
 
 Item = TypeVar("Item")
-
-
-class Embedding(Protocol):
-    def __call__(self, ops: Ops[T]) -> T: ...
 
 
 class Layer(Protocol):
@@ -28,7 +24,7 @@ class Model:
     All three are trees of dataclasses and sequences, so what they hold is found, not listed twice.
     """
 
-    embedding: Embedding
+    embedding: Source
     layers: Sequence[Layer]
     head: Layer
     vocab_size: int
@@ -36,11 +32,15 @@ class Model:
 
     def find(self, kind: type[Item]) -> list[Item]:
         """Each weight, rope or state of this kind, once however many layers use it."""
-        return list({id(node): node for node in _walk(self) if isinstance(node, kind)}.values())
+        return [node for node in self._nodes if isinstance(node, kind)]
 
     @cached_property
-    def states(self) -> Sequence[KVLayer]:
-        return self.find(KVLayer)
+    def _nodes(self) -> list[object]:
+        return list({id(node): node for node in _walk(self)}.values())
+
+    @cached_property
+    def states(self) -> Sequence[State]:
+        return [node for node in self._nodes if isinstance(node, State)]
 
     @property
     def groups(self) -> list[StateKind]:
@@ -71,6 +71,6 @@ def _walk(node: object) -> Iterator[object]:
     if isinstance(node, list | tuple):
         for child in node:
             yield from _walk(child)
-    elif is_dataclass(node) and type(node).__module__.startswith(__package__):
+    elif is_dataclass(node) and not isinstance(node, Matrix):
         for field in fields(node):
             yield from _walk(getattr(node, field.name))

@@ -6,9 +6,9 @@ backend can record a model once and replay it, while the torch backend computes 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypeVar
+from typing import ClassVar, Literal, Protocol, TypeVar
 
-from warmturn.core.state import FullAttention, SlidingWindow
+from warmturn.core.state import FullAttention, Recurrent, SlidingWindow
 from warmturn.models.weights import Matrix, Vector
 
 T = TypeVar("T")
@@ -35,7 +35,101 @@ class KVLayer:
     head_dim: int
 
 
+@dataclass(frozen=True, eq=False)
+class Convolution:
+    """A causal filter on each column. Its state is the last `history` rows of input, in float32."""
+
+    kind: ClassVar[Recurrent] = Recurrent()
+    weight: Vector  # [taps, columns], oldest tap first.
+    dilation: int
+    activation: Activation
+
+    @property
+    def history(self) -> int:
+        return (len(self.weight) - 1) * self.dilation
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaRule:
+    """Gated DeltaNet. Its state is a float32 [key_dim, value_dim] memory for each value head."""
+
+    kind: ClassVar[Recurrent] = Recurrent()
+    key_heads: int  # Value head h uses query and key head h // (value_heads // key_heads).
+    key_dim: int
+    value_heads: int
+    value_dim: int
+    rates: Vector  # [value_heads], negative.
+    step_bias: Vector  # [value_heads]
+
+
+@dataclass(frozen=True)
+class NgramHead:
+    length: int  # Of the n-gram, counting the current token.
+    first_row: int
+    rows: int
+
+
+@dataclass(frozen=True, eq=False)
+class NgramTable:
+    """Embeddings of hashed n-grams. Its state is the last len(multipliers) - 1 tokens."""
+
+    kind: ClassVar[Recurrent] = Recurrent()
+    table: Matrix
+    heads: tuple[NgramHead, ...]
+    multipliers: tuple[int, ...]  # A token times one of these is below 2**63.
+    separator: int  # No n-gram reaches back past this token.
+
+
+@dataclass(frozen=True, eq=False)
+class SparseIndex:
+    """Chooses what a query attends to. Its state is one key of `rope.head_dim` for each token.
+
+    Group g is the positions from g * group to g * group + group - 1. It lies within one block, so
+    a backend may keep its pooled key there too, written when the group's last token is stored.
+    """
+
+    kind: ClassVar[FullAttention] = FullAttention()
+    heads: int
+    group: int  # Divides BLOCK_SIZE.
+    chosen: int  # How many groups a query sees.
+    norm: Vector
+    eps: float
+    rope: Rope
+
+
+State = KVLayer | Convolution | DeltaRule | NgramTable | SparseIndex
+"""All that outlives a step. It lies in the blocks of the group of its `kind`."""
+
+
+@dataclass(frozen=True)
+class ClampedSwiglu:
+    """g * sigmoid(alpha * g) * (u + 1), where g = min(gate, limit), u = up clipped to +-limit."""
+
+    alpha: float
+    limit: float
+
+
+@dataclass(frozen=True, eq=False)
+class Experts:
+    """Gated MLPs of one shape and format, with or without biases. They take no adapter."""
+
+    gate_up: Sequence[Matrix]  # Each has two parts, as for `gated_linear`.
+    down: Sequence[Matrix]
+    activation: Activation | ClampedSwiglu
+    active: int
+    normalize: bool = True
+    scales: Vector | None = None  # [experts]
+
+
+class Source(Protocol):
+    """A tensor that follows from the step's tokens and positions alone."""
+
+    def __call__(self, ops: "Ops[T]") -> T: ...
+
+
 class Ops(Protocol[T]):
+    """No operation changes its arguments, and a row never depends on how a sequence is chunked."""
+
     def embed(self, table: Matrix) -> T:
         """The table's row for each token."""
 
@@ -72,3 +166,62 @@ class Ops(Protocol[T]):
 
     def attend(self, queries: T, layer: KVLayer, scale: float, sinks: Vector | None = None) -> T:
         """Causal attention over the layer as stored. A sink is one more logit for each head."""
+
+    def once(self, source: Source) -> T:
+        """source(self), computed the first time a step asks for this object and then reused."""
+
+    def select(self, x: T, columns: Sequence[int]) -> T:
+        """These columns of x, in any order and with repeats."""
+
+    def scale_columns(self, x: T, factors: Vector) -> T:
+        """Each column times its own factor."""
+
+    def mix_experts(self, x: T, logits: T, experts: Experts) -> T:
+        """The weighted sum of each row's `active` experts, those with the highest router logits.
+
+        The lower index wins a tie. The weights are the softmax of the chosen logits if `normalize`,
+        else the chosen entries of the softmax of all; either way, times the expert's scale.
+        A row's terms are added in rising order of expert.
+        """
+
+    def convolve(self, x: T, convolution: Convolution) -> T:
+        """activation(sum over t of weight[t] * x[position - (taps - 1 - t) * dilation]).
+
+        Before position 0, x is zero.
+        """
+
+    def delta_rule(self, qkv: T, writes: T, steps: T, rule: DeltaRule) -> T:
+        """Token by token, for each value head with its memory S and its column of writes and steps:
+
+            q = q / sqrt(q . q + 1e-6) / sqrt(key_dim);  k = k / sqrt(k . k + 1e-6)
+            S = S * exp(rate * softplus(step + step_bias))
+            S = S + outer(k, sigmoid(write) * (v - k @ S))
+            output = q @ S
+
+        qkv is all the query heads, then the key heads, then the value heads.
+        """
+
+    def embed_ngrams(self, ngrams: NgramTable) -> T:
+        """One row of the table for each head, side by side.
+
+        Let t[0] be the token and t[i] the one i positions back. t[i] counts as the separator if
+        it is before position 0, or if any of t[1] to t[i] is the separator. A head reads row
+        first_row + (xor over i < length of t[i] * multipliers[i]) % rows.
+        """
+
+    def agreement(self, x: T, y: T, width: int) -> T:
+        """One column for each run of `width`: sigmoid(sign(d) * sqrt(max(abs(d), 1e-6))).
+
+        d is the dot product of the two runs, over sqrt(width).
+        """
+
+    def attend_sparse(
+        self, queries: T, layer: KVLayer, scale: float, probes: T, keys: T, index: SparseIndex
+    ) -> T:
+        """Stores `keys` in the index, then is `attend` over only some of the positions.
+
+        A group's pooled key is the mean of its keys, RMS-normalised, then rotated as at the group's
+        first position. Position p scores each of the (p + 1) // group complete groups by the sum
+        over its probe heads of max(0, probe . pooled key). It sees the `chosen` best (the earlier
+        wins a tie) and the positions after the last complete group, up to p.
+        """

@@ -4,13 +4,40 @@ from collections.abc import Callable
 
 from warmturn.checkpoints.base import Checkpoint
 from warmturn.errors import ModelError
-from warmturn.models import llama
+from warmturn.models import (
+    gemma3,
+    gemma4,
+    gpt2,
+    gpt_oss,
+    llama,
+    mistral,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_moe,
+    qwen4,
+)
 from warmturn.models.config import Config
 from warmturn.models.model import Model
 from warmturn.models.weights import Scope
 
 FAMILIES: dict[str, Callable[[Config, Scope], Model]] = {
+    "gemma3": gemma3.build,
+    "gemma4": gemma4.build,
+    "gemma4_unified": gemma4.build_unified,
+    "gpt2": gpt2.build,
+    "gpt_oss": gpt_oss.build,
     "llama": llama.build,
+    "ministral": mistral.build,
+    "mistral": mistral.build,
+    "qwen2": qwen2.build,
+    "qwen3": qwen3.build,
+    "qwen3_5": qwen3_5.build,
+    "qwen3_5_moe": qwen3_5.build_moe,
+    "qwen3_moe": qwen3_moe.build,
+    "qwen4": qwen4.build_dense,
+    "qwen4_exp": qwen4.build,
+    "qwen4_moe": qwen4.build,
 }
 
 GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
@@ -23,7 +50,8 @@ def build_model(checkpoint: Checkpoint, max_model_len: int | None = None) -> Mod
     """
     config = Config(checkpoint.name, checkpoint.config, max_model_len)
     model_type = checkpoint.config.get("model_type")
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
+    family = str(model_type).removesuffix("_text")
+    if family not in FAMILIES:
         raise ModelError(
             f"{checkpoint.name} is of the architecture {model_type!r}, which warmturn does not "
             f"run: choose one of {', '.join(sorted(FAMILIES))}."
@@ -35,4 +63,8 @@ def build_model(checkpoint: Checkpoint, max_model_len: int | None = None) -> Mod
             "choose a causal language model."
         )
     config.require(is_causal=True, rope_interleaved=False, attn_logit_softcapping=None)
-    return FAMILIES[model_type](config, Scope(checkpoint))
+    if family not in ("gemma4", "gemma4_unified"):
+        config.require(per_layer_config={})
+    if not family.startswith("gemma"):
+        config.require(final_logit_softcapping=None)
+    return FAMILIES[family](config, Scope(checkpoint))

@@ -42,6 +42,13 @@ def build_rope(config: Config, head_dim: int, layer_type: str | None = None) -> 
     rotated = int(head_dim * settings.number("partial_rotary_factor", 1.0))
     if rotated > head_dim:
         settings.reject("partial_rotary_factor", "1 at most")
+    if head_dim % 2 or head_dim < 4:
+        config.with_values({"head_dim": head_dim}).reject("head_dim", "even, and 4 or more")
+    if kind != "proportional" and (rotated % 2 or rotated < 4):
+        settings.reject("partial_rotary_factor", "a share of a head that is even, and 4 or more")
+    if _theta(settings) <= 1:
+        settings.reject("rope_theta", "above 1")
+    settings.require(llama_4_scaling_beta=None, alpha=None, short_mscale=None, long_mscale=None)
     frequencies, magnitude = SCALINGS[kind](settings, rotated, head_dim)
     return Rope(head_dim, np.ascontiguousarray(frequencies, np.float32), magnitude)
 

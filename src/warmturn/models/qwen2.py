@@ -1,0 +1,41 @@
+"""Qwen2 and Qwen2.5: Llama with biases on queries, keys and values."""
+
+from warmturn.models.blocks import (
+    FULL,
+    SLIDING,
+    Ropes,
+    attention,
+    block,
+    decoder,
+    layer_scopes,
+    mlp,
+)
+from warmturn.models.config import Config
+from warmturn.models.model import Model
+from warmturn.models.weights import Scope
+
+DEFAULTS = {"max_position_embeddings": 32_768, "sliding_window": 4096, "max_window_layers": 28}
+
+
+def layer_types(config: Config) -> list[str]:
+    """Real checkpoints name a window that they do not use."""
+    windowed = config.flag("use_sliding_window") and "sliding_window" in config
+    first = config.size("max_window_layers", least=0) if windowed else config.layers
+    usual = [SLIDING if index >= first else FULL for index in range(config.layers)]
+    return config.layer_types([FULL, SLIDING] if windowed else [FULL], usual)
+
+
+def build(config: Config, root: Scope) -> Model:
+    config = config.with_defaults(**DEFAULTS).with_values({"attention_bias": True})
+    config.require(dual_chunk_attention_config=None)
+    ropes = Ropes(config)
+    layers = [
+        block(
+            config,
+            scope,
+            attention(config, scope / "self_attn", ropes, layer_type, out_bias=False),
+            mlp(config, scope / "mlp"),
+        )
+        for scope, layer_type in zip(layer_scopes(config, root), layer_types(config), strict=True)
+    ]
+    return decoder(config, root, layers)
