@@ -1,5 +1,9 @@
 """Text in and out: tokenizer, chat templates, reply parsers and grammars."""
 
+from warmturn.text.decoder import ReplyDecoder
+from warmturn.text.grammars.matcher import Grammar
+from warmturn.text.model import TextModel
+from warmturn.text.tokenizer import Tokenizer
 from warmturn.text.types import (
     Chat,
     Constraint,
@@ -17,12 +21,16 @@ from warmturn.text.types import (
 __all__ = [
     "Chat",
     "Constraint",
+    "Grammar",
     "Prompt",
     "ReasoningDelta",
     "Reply",
+    "ReplyDecoder",
     "ReplyEvent",
     "ReplyFormat",
     "TextDelta",
+    "TextModel",
+    "Tokenizer",
     "ToolCall",
     "ToolCallDelta",
     "ToolCallStart",

@@ -6,6 +6,11 @@ from typing import Any, Literal, TypeAlias
 
 Message: TypeAlias = Mapping[str, Any]
 Tool: TypeAlias = Mapping[str, Any]
+Phase: TypeAlias = Literal["start", "reasoning", "answer"]
+ReasoningStyle: TypeAlias = Literal["think", "mistral", "gemma", "harmony"]
+CallStyle: TypeAlias = Literal[
+    "generic", "hermes", "xml", "llama", "mistral", "mistral-id", "mistral-list", "gemma", "harmony"
+]
 
 
 @dataclass(frozen=True)
@@ -35,10 +40,11 @@ class Chat:
 class ReplyFormat:
     """How the reply to one prompt is to be read and constrained. The default is plain text."""
 
-    reasoning: str | None = None  # The name of the markers that the model reasons between.
-    calls: str | None = None  # The name of the format that it calls tools in.
-    opening: str = ""  # The part of the reply's own turn that the prompt already holds.
-    may_reason: bool = False
+    reasoning: ReasoningStyle | None = None
+    calls: CallStyle | None = None  # None when the request has no tools.
+    phase: Phase = "start"  # Where the prompt leaves off.
+    continued: bool = False  # The reply goes on from text that the caller wrote.
+    may_reason: bool = False  # Whether a grammar leaves room for reasoning.
     tools: tuple[Tool, ...] = ()  # Those that may be called, as `{name, parameters, ...}`.
     must_call: bool = False
     parallel_calls: bool = True
@@ -97,7 +103,7 @@ ReplyEvent: TypeAlias = TextDelta | ReasoningDelta | ToolCallStart | ToolCallDel
 @dataclass(frozen=True)
 class ToolCall:
     name: str
-    arguments: str  # A JSON object as text, whole unless the reply was cut short.
+    arguments: str  # A JSON object as text, whole unless it was cut short or malformed.
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,98 @@
+"""Generated token ids to the events of a reply."""
+
+from collections.abc import Iterable
+
+from warmturn.text.detokenizer import Detokenizer
+from warmturn.text.parsing.replies import ReplyParser
+from warmturn.text.stops import StopStrings
+from warmturn.text.types import (
+    ReasoningDelta,
+    Reply,
+    ReplyEvent,
+    TextDelta,
+    ToolCall,
+    ToolCallStart,
+)
+
+
+def join_events(events: Iterable[ReplyEvent]) -> Reply:
+    text: list[str] = []
+    reasoning: list[str] = []
+    calls: list[tuple[str, list[str]]] = []
+    for event in events:
+        if isinstance(event, TextDelta):
+            text.append(event.text)
+        elif isinstance(event, ReasoningDelta):
+            reasoning.append(event.text)
+        elif isinstance(event, ToolCallStart):
+            calls.append((event.name, []))
+        else:
+            calls[event.index][1].append(event.arguments)
+    tool_calls = tuple(ToolCall(name, "".join(pieces)) for name, pieces in calls)
+    return Reply("".join(text), "".join(reasoning), tool_calls)
+
+
+class ReplyDecoder:
+    """Decodes one choice. Stop strings apply to its text, not to its reasoning or its calls."""
+
+    def __init__(
+        self, detokenizer: Detokenizer, parser: ReplyParser | None, stops: StopStrings
+    ) -> None:
+        self._detokenizer = detokenizer
+        self._parser = parser
+        self._stops = stops
+        self._events: list[ReplyEvent] = []
+        self.reasoning_tokens = 0
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.matched
+
+    @property
+    def stopped(self) -> bool:
+        """A stop string came, or a second call where only one is allowed."""
+        return self._stops.matched is not None or bool(self._parser and self._parser.finished)
+
+    @property
+    def reply(self) -> Reply:
+        return join_events(self._events)
+
+    def feed(self, token_id: int, may_stop: bool = True) -> list[ReplyEvent]:
+        if self.stopped:
+            return []
+        text = self._detokenizer.feed(token_id)
+        parser = self._parser
+        was_reasoning = parser is not None and parser.in_reasoning
+        events = self._parse(text)
+        self.reasoning_tokens += was_reasoning or (parser is not None and parser.in_reasoning)
+        return self._release(events, may_stop)
+
+    def finish(self, cut: bool = False) -> list[ReplyEvent]:
+        """Give what was held back. A reply that was `cut` loses an unfinished character."""
+        if self.stopped:
+            return []
+        events = self._parse("" if cut else self._detokenizer.finish())
+        if self._parser:
+            events += self._parser.finish()
+        return self._release(events, may_stop=True, last=True)
+
+    def _parse(self, text: str) -> list[ReplyEvent]:
+        return self._parser.feed(text) if self._parser else [TextDelta(text)]
+
+    def _release(
+        self, events: list[ReplyEvent], may_stop: bool, last: bool = False
+    ) -> list[ReplyEvent]:
+        released: list[ReplyEvent] = []
+        for event in events:
+            if isinstance(event, TextDelta):
+                released += _text(self._stops.feed(event.text, may_stop))
+            elif self._stops.matched is None:
+                released += [*_text(self._stops.flush()), event]
+        if last or self.stopped:
+            released += _text(self._stops.flush())
+        self._events += released
+        return released
+
+
+def _text(text: str) -> list[ReplyEvent]:
+    return [TextDelta(text)] if text else []

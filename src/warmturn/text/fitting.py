@@ -1,0 +1,142 @@
+"""Reshapes a conversation, as little as it can, into one that a template renders in full."""
+
+import hashlib
+import re
+from typing import Any
+
+from warmturn.errors import InputError
+from warmturn.text.dialect import EFFORTS, Dialect
+from warmturn.text.messages import Turn, drop_reasoning
+from warmturn.text.types import Chat
+
+# Stands between a tool's result and a user's message where the roles must alternate.
+_ACKNOWLEDGEMENT = "OK."
+
+
+def fit_calls(turns: list[Turn], dialect: Dialect) -> list[Turn]:
+    """Meet what the template's own format for tool calls asks of a history."""
+    if dialect.calls.startswith("mistral"):
+        _shorten_call_ids(turns)
+    if dialect.calls == "harmony":
+        for turn in turns:
+            # It has room for one text before a call, which it renders as reasoning.
+            if "tool_calls" in turn and turn["content"] and (reasoning := drop_reasoning(turn)):
+                turn["content"] = f"{reasoning}\n\n{turn['content']}"
+    return turns if dialect.has_parallel_calls else _one_call_a_turn(turns)
+
+
+def fit_roles(turns: list[Turn], dialect: Dialect) -> list[Turn]:
+    """System messages that the template would refuse, drop or move become user messages."""
+    fitted: list[Turn] = []
+    joins_next = False
+    for turn in turns:
+        last = fitted[-1]["role"] if fitted else None
+        joins, joins_next = joins_next, False
+        if turn["role"] == "system" and not (
+            dialect.has_later_system if fitted else dialect.has_system
+        ):
+            joins = True
+            if last != "system":
+                turn["role"], joins_next = "user", True
+        must_join = dialect.must_alternate and turn["role"] in ("user", "assistant")
+        if turn["role"] == last and (joins or must_join) and _can_join(fitted[-1], turn):
+            turn["content"] = f"{fitted.pop()['content']}\n\n{turn['content']}"
+        elif must_join:
+            fitted += _missing_turn(fitted, turn["role"])
+        fitted.append(turn)
+    return fitted
+
+
+def fit_reasoning(turns: list[Turn], dialect: Dialect) -> None:
+    """Mistral's templates take reasoning as a part of the content."""
+    if dialect.reasoning == "mistral" and dialect.mentions_reasoning:
+        for turn in turns:
+            if reasoning := drop_reasoning(turn):
+                text = {"type": "text", "text": turn["content"]}
+                turn["content"] = [{"type": "thinking", "thinking": reasoning}, text]
+
+
+def wants_thinking(chat: Chat) -> bool | None:
+    """Whether the caller switched reasoning on or off, in any of the ways there are."""
+    if chat.reasoning_effort is not None and chat.reasoning_effort not in EFFORTS:
+        raise InputError(
+            f"reasoning_effort is {str(chat.reasoning_effort)[:40]!r}; "
+            f"use one of {', '.join(EFFORTS)}.",
+            param="reasoning_effort",
+        )
+    for switch in (*map(chat.template_kwargs.get, ("enable_thinking", "thinking")), chat.thinking):
+        if isinstance(switch, bool):
+            return switch
+    if chat.reasoning_effort is None:
+        return None
+    return chat.reasoning_effort not in ("none", "minimal")
+
+
+def thinking_variables(chat: Chat, dialect: Dialect) -> dict[str, Any]:
+    """The caller's switch and effort, under the names and values that the template knows."""
+    thinking = wants_thinking(chat)
+    variables: dict[str, Any] = {}
+    if thinking is not None:
+        names = dialect.template.variables & {"enable_thinking", "thinking"}
+        variables = dict.fromkeys(names, thinking)
+    effort = chat.reasoning_effort or ("none" if thinking is False and not variables else None)
+    if effort and dialect.efforts:
+        variables["reasoning_effort"] = min(
+            dialect.efforts, key=lambda known: abs(EFFORTS.index(known) - EFFORTS.index(effort))
+        )
+    return variables
+
+
+def _can_join(first: Turn, second: Turn) -> bool:
+    return "tool_calls" not in first and "tool_calls" not in second
+
+
+def _missing_turn(turns: list[Turn], role: str) -> list[Turn]:
+    last = next((turn["role"] for turn in reversed(turns) if turn["role"] != "system"), None)
+    if role == "assistant" and last is None:
+        return [{"role": "user", "content": ""}]
+    if role == "user" and last in ("tool", "user"):
+        return [{"role": "assistant", "content": _ACKNOWLEDGEMENT}]
+    return []
+
+
+def _shorten_call_ids(turns: list[Turn]) -> None:
+    """Mistral's templates insist on ids of nine letters and digits."""
+
+    def short(call_id: str) -> str:
+        if re.fullmatch(r"[A-Za-z0-9]{9}", call_id):
+            return call_id
+        return hashlib.sha256(call_id.encode()).hexdigest()[:9]
+
+    unnamed: list[str] = []
+    for at, turn in enumerate(turns):
+        for index, call in enumerate(turn.get("tool_calls", ())):
+            if "id" not in call:
+                unnamed.append(f"{at}.{index}")
+            call["id"] = short(call.get("id", f"{at}.{index}"))
+        if turn["role"] == "tool":
+            turn["tool_call_id"] = short(
+                turn.get("tool_call_id") or (unnamed.pop(0) if unnamed else "")
+            )
+
+
+def _one_call_a_turn(turns: list[Turn]) -> list[Turn]:
+    """Split parallel calls into turns of one call, each followed by its result."""
+    split: list[Turn] = []
+    at = 0
+    while at < len(turns):
+        turn, at = turns[at], at + 1
+        if len(turn.get("tool_calls", ())) < 2:
+            split.append(turn)
+            continue
+        results: dict[object, list[Turn]] = {}
+        while at < len(turns) and turns[at]["role"] == "tool":
+            results.setdefault(turns[at].get("tool_call_id"), []).append(turns[at])
+            at += 1
+        for call in turn["tool_calls"]:
+            split.append({**turn, "tool_calls": [call]})
+            turn = {"role": "assistant", "content": ""}
+            if own := results.get(call.get("id")) or results.get(None):
+                split.append(own.pop(0))
+        split += [result for left in results.values() for result in left]
+    return split

@@ -1,0 +1,83 @@
+"""Checks a caller's constraint and turns it into a grammar of llguidance."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
+from warmturn.errors import InputError
+from warmturn.text.guard import well_formed
+from warmturn.text.messages import copy_data
+from warmturn.text.parsing.values import quote
+from warmturn.text.types import Constraint
+
+MAX_CHARACTERS = 500_000
+MAX_CHOICES = 10_000
+
+# One optional space after each separator. With free white space, a model can write it forever.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+def kind_of_constraint(constraint: Constraint | None) -> str | None:
+    """The name of the one field that is set."""
+    names = [f.name for f in fields(Constraint) if getattr(constraint, f.name, None) is not None]
+    if len(names) > 1:
+        raise InputError(f"{' and '.join(names)} are both set. Give only one.", param=names[1])
+    return names[0] if names else None
+
+
+def check_size(text: str, param: str) -> None:
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(
+            f"{param} has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. "
+            "Shorten it.",
+            param=param,
+        )
+
+
+def as_grammar(kind: str, value: object) -> dict[str, Any]:
+    if kind == "json_schema":
+        return {"json_schema": _schema(value)}
+    if kind == "choices":
+        return {"lark_grammar": f"start: CHOICE\nCHOICE: {_choices(value)}"}
+    if not isinstance(value, str) or not value.strip("\n"):
+        raise InputError(f"{kind} must be a string that is not empty.", param=kind)
+    check_size(value, kind)
+    text = well_formed(value)
+    if kind == "regex":
+        return {"lark_grammar": f"start: /{regex_to_lark(text, 'd')}/"}
+    try:
+        return {"lark_grammar": any_to_lark(text)}
+    except Exception as error:  # The converter raises nothing more specific.
+        raise InputError(
+            f"grammar is neither Lark nor GBNF: {error!s:.300}. Fix it.", param=kind
+        ) from None
+
+
+def _schema(value: object) -> dict[str, Any]:
+    param = "json_schema"
+    if isinstance(value, str):
+        check_size(value, param)
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"json_schema is not JSON: {error}. Fix it.", param=param) from None
+    if not isinstance(value, Mapping):
+        raise InputError("json_schema must be a JSON object.", param=param)
+    schema: dict[str, Any] = copy_data(value, well_formed, param)
+    check_size(json.dumps(schema, ensure_ascii=False), param)
+    return {"x-guidance": _SPACING, **schema}
+
+
+def _choices(value: object) -> str:
+    if not isinstance(value, list | tuple) or not 0 < len(value) <= MAX_CHOICES:
+        raise InputError(
+            f"choices must be a list of 1 to {MAX_CHOICES:,} strings.", param="choices"
+        )
+    if not all(isinstance(choice, str) and choice for choice in value):
+        raise InputError("Each of choices must be a string that is not empty.", param="choices")
+    check_size("".join(value), "choices")
+    return " | ".join(quote(well_formed(choice)) for choice in value)

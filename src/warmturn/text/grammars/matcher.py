@@ -1,0 +1,118 @@
+"""Runs grammars on llguidance."""
+
+from collections.abc import Collection
+from functools import lru_cache
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
+
+from warmturn.errors import InputError
+from warmturn.text.tokenizer import Tokenizer
+
+_COMPILED_KEPT = 32
+_SPECIAL = b"\xff"  # llguidance matches a token that begins with this only by its id or name.
+_ERROR_LENGTH = 400
+
+
+class Grammar:
+    """How far one sequence has come through a grammar.
+
+    `mask` and `advance` raise `InputError` if the grammar proves too complex or leads nowhere.
+    """
+
+    def __init__(self, matcher: LLMatcher, vocab_size: int, end_token_ids: Collection[int]) -> None:
+        self._matcher = matcher
+        self._vocab_size = vocab_size
+        self._ends = frozenset(end_token_ids)
+        self._ended = False
+
+    @property
+    def done(self) -> bool:
+        """Whether the output is complete, and nothing but an end token may follow."""
+        return self._ended or self._matcher.is_stopped()
+
+    def mask(self, logits: NDArray[np.float32]) -> None:
+        """Set the logit of each token that may not come next to -inf."""
+        allowed = np.zeros(len(logits), np.bool_)
+        if not self.done:
+            packed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+            self._check()
+            known = min(self._vocab_size, len(logits))
+            allowed[:known] = np.unpackbits(packed, count=known, bitorder="little")
+        allowed[[i for i in self._ends if i < len(logits)]] = self._may_end()
+        if not allowed.any() and not self.done:
+            raise InputError("The grammar allows none of this model's tokens here. Loosen it.")
+        np.putmask(logits, ~allowed, -np.inf)
+
+    def advance(self, token_id: int) -> None:
+        if token_id in self._ends and self._may_end():
+            self._ended = True
+        else:
+            self._matcher.consume_token(token_id)
+            self._check()
+
+    def fork(self) -> "Grammar":
+        copy = Grammar(self._matcher.deep_copy(), self._vocab_size, self._ends)
+        copy._ended = self._ended
+        return copy
+
+    def _may_end(self) -> bool:
+        return self.done or self._matcher.is_accepting()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise InputError(
+                f"The grammar failed while generating: {_reason(self._matcher)}. Simplify it."
+            )
+
+
+class _Vocabulary:
+    """A tokenizer in the form that llguidance asks for.
+
+    Its end token is one past the real ones, so that each request can name its own.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.tokens = [*tokenizer.all_token_bytes(), _SPECIAL + b"<|end of grammar|>"]
+        for token_id in tokenizer.control_ids:
+            self.tokens[token_id] = _SPECIAL + self.tokens[token_id].strip()
+        self.eos_token_id = tokenizer.vocab_size
+
+    def __call__(self, text: str | bytes) -> list[int]:
+        return self._tokenizer.encode_continuation(text if isinstance(text, str) else text.decode())
+
+
+class Compiler:
+    """Compiles grammars for one tokenizer, and remembers the latest."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._vocab_size = tokenizer.vocab_size
+        self._vocabulary = LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer)))
+        self._compile = lru_cache(_COMPILED_KEPT)(self._compile_anew)
+
+    def start(self, definition: str, end_token_ids: Collection[int], param: str) -> Grammar:
+        matcher = self._compile(definition, param).deep_copy()
+        return Grammar(matcher, self._vocab_size, end_token_ids)
+
+    def _compile_anew(self, definition: str, param: str) -> LLMatcher:
+        limits = LLParserLimits(verbose_errors=False)
+        try:
+            matcher = LLMatcher(self._vocabulary, definition, log_level=0, limits=limits)
+        except ValueError as error:
+            raise InputError(
+                f"{param} cannot be enforced: {error}. Fix or simplify it.", param=param
+            ) from None
+        matcher.compute_bitmask()  # Finds a grammar that cannot even begin.
+        if matcher.is_error():
+            raise InputError(
+                f"{param} cannot be enforced: {_reason(matcher)}. Fix or simplify it.", param=param
+            )
+        return matcher
+
+
+def _reason(matcher: LLMatcher) -> str:
+    return " ".join(matcher.get_error().split())[:_ERROR_LENGTH].rstrip(".")

@@ -1,0 +1,167 @@
+"""Everything about one model's text, in one object that any thread may use."""
+
+import os
+import re
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+from warmturn.checkpoints import Checkpoint
+from warmturn.errors import ConfigError, InputError, ModelError
+from warmturn.text.decoder import ReplyDecoder
+from warmturn.text.detokenizer import Detokenizer
+from warmturn.text.dialect import Dialect
+from warmturn.text.encoder import ChatEncoder
+from warmturn.text.formats import markers_of
+from warmturn.text.grammars.constraints import as_grammar, kind_of_constraint
+from warmturn.text.grammars.matcher import Compiler, Grammar
+from warmturn.text.grammars.replies import limits_calls, reply_grammar
+from warmturn.text.guard import well_formed
+from warmturn.text.parsing.replies import ReplyParser
+from warmturn.text.stops import StopStrings, check_stops
+from warmturn.text.template import Template
+from warmturn.text.tokenizer import Tokenizer
+from warmturn.text.types import Chat, Constraint, Prompt, Reply, ReplyFormat
+
+_BRACKETED = re.compile(r"<[^<>]+>")
+
+
+class TextModel:
+    def __init__(
+        self, tokenizer: Tokenizer, templates: Mapping[str, str], name: str = "This model"
+    ) -> None:
+        """Of the `templates`, "default" is used, or "tool_use" for a chat that has tools."""
+        self.tokenizer = tokenizer
+        self._name = name
+        self._template_names = sorted(templates)
+        dialects = {
+            key: Dialect(Template(source, tokenizer.named_tokens), tokenizer.added_tokens)
+            for key, source in templates.items()
+            if key in ("default", "tool_use") or len(templates) == 1
+        }
+        added = tokenizer.added_tokens
+        tokenizer.protect(added[m] for dialect in dialects.values() for m in dialect.markers)
+        self._encoders = {key: ChatEncoder(tokenizer, d) for key, d in dialects.items()}
+        ends = [added.get(token) for d in dialects.values() for token in d.end_tokens]
+        self.end_token_ids = frozenset(i for i in (tokenizer.eos_id, *ends) if i is not None)
+        self._compiler: Compiler | None = None
+        self._compiler_lock = threading.Lock()
+
+    @classmethod
+    def from_checkpoint(
+        cls, checkpoint: Checkpoint, chat_template: str | os.PathLike[str] | None = None
+    ) -> Self:
+        """`chat_template` is Jinja source, a file of it, or the name of one of the model's own."""
+        definition = checkpoint.read_text("tokenizer.json")
+        if definition is None:
+            raise ModelError(
+                f"{checkpoint.name} has no tokenizer.json. Save its tokenizer beside the weights."
+            )
+        config = checkpoint.read_json("tokenizer_config.json")
+        if "added_tokens_decoder" not in config:  # Only then does transformers read the old file.
+            config = config | checkpoint.read_json("special_tokens_map.json")
+        templates = checkpoint.chat_templates()
+        if chat_template is not None:
+            templates = {"default": _find_template(os.fspath(chat_template), templates)}
+        return cls(Tokenizer(definition, config), templates, checkpoint.name)
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self._encoders)
+
+    def encode_chat(self, chat: Chat) -> Prompt:
+        return self._encoder(chat).encode(chat)
+
+    def next_turn_ids(self, chat: Chat, reply: Reply, call_ids: Sequence[str] = ()) -> Prompt:
+        """The next turn's prompt, up to the first token that the client's next message decides.
+
+        It expects the results of the reply's calls, or else a message from the user.
+        """
+        return self._encoder(chat).encode_next_turn(chat, reply, call_ids)
+
+    def choice_ids(self, choices: Sequence[str]) -> list[list[int]]:
+        return [self.tokenizer.encode_continuation(well_formed(choice)) for choice in choices]
+
+    def decoder(
+        self,
+        reply: ReplyFormat | None = None,
+        *,
+        stop: Sequence[str] = (),
+        keep_stop: bool = False,
+        skip_special_tokens: bool = True,
+        prompt_ids: Sequence[int] = (),
+        constrained: bool = False,
+    ) -> ReplyDecoder:
+        """A decoder for one choice. Without `reply`, the output continues a raw prompt."""
+        check_stops(stop)
+        tokenizer = self.tokenizer
+        if reply is None:
+            starts_text = all(i in tokenizer.special_ids for i in prompt_ids)
+            reply = ReplyFormat()
+        else:
+            starts_text = not reply.continued
+        shown = set(self._ids_of((*markers_of(reply.reasoning, reply.calls), *stop)).values())
+        skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        if shown:
+            skipped -= shown
+        detokenizer = Detokenizer(tokenizer, skipped, starts_text and not constrained)
+        parser = ReplyParser(reply, constrained) if reply.reasoning or reply.tools else None
+        dropped, kept = ((), stop) if keep_stop else (stop, ())
+        return ReplyDecoder(detokenizer, parser, StopStrings(dropped, (*kept, *reply.kept_stops)))
+
+    def grammar(
+        self,
+        constraint: Constraint | None,
+        reply: ReplyFormat | None,
+        end_token_ids: Collection[int],
+    ) -> Grammar | None:
+        """The grammar that a reply must follow, or None if it is free."""
+        kind, reply = kind_of_constraint(constraint), reply or ReplyFormat()
+        if kind is None and not limits_calls(reply):
+            return None
+        answer = as_grammar(kind, getattr(constraint, kind)) if kind else None
+        marker_ids = self._ids_of(markers_of(reply.reasoning, reply.calls))
+        definition = reply_grammar(answer, reply, marker_ids)
+        with self._compiler_lock:  # Indexing the vocabulary is slow, so it waits for first use.
+            self._compiler = self._compiler or Compiler(self.tokenizer)
+        param = "tools" if reply.must_call or kind is None else kind
+        return self._compiler.start(definition, end_token_ids, param)
+
+    def _ids_of(self, texts: Sequence[str]) -> dict[str, int]:
+        """The control tokens that `texts` hold."""
+        added, control = self.tokenizer.added_tokens, self.tokenizer.control_ids
+        words = {word for text in texts for word in (text, *_BRACKETED.findall(text))}
+        return {word: added[word] for word in words if added.get(word) in control}
+
+    def _encoder(self, chat: Chat) -> ChatEncoder:
+        if not self._template_names:
+            raise InputError(
+                f"{self._name} is a base model with no chat template, so it cannot take messages. "
+                "Use its instruct version, give it raw text, or set chat_template.",
+                param="messages",
+            )
+        if not self._encoders:
+            raise InputError(
+                f"{self._name} has no default chat template. "
+                f"Set chat_template to one of {', '.join(self._template_names)}.",
+                param="chat_template",
+            )
+        key = "tool_use" if chat.tools and "tool_use" in self._encoders else "default"
+        return self._encoders.get(key) or next(iter(self._encoders.values()))
+
+
+def _find_template(given: str, own: Mapping[str, str]) -> str:
+    if given in own:
+        return own[given]
+    if "{{" in given or "{%" in given:
+        return given
+    try:
+        return Path(given).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, ValueError, RuntimeError):
+        names = f", or one of the model's own: {', '.join(own)}" if own else ""
+        raise ConfigError(
+            f"chat_template {given!r:.100} cannot be read. "
+            f"Give Jinja source or the path of a UTF-8 file{names}.",
+            param="chat_template",
+        ) from None

@@ -1,0 +1,147 @@
+"""The input and output of a parser that is written as a generator.
+
+A parser reads as if the whole reply were there, and `yield`s when it needs more. It never sees
+where one piece of input ends and the next begins, so its result cannot depend on that.
+"""
+
+import re
+from collections.abc import Callable, Generator, Sequence
+from typing import TypeAlias, TypeVar
+
+from warmturn.text.stops import unfinished_at
+from warmturn.text.types import ReasoningDelta, ReplyEvent, TextDelta, ToolCallDelta, ToolCallStart
+
+T = TypeVar("T")
+Reading: TypeAlias = Generator[None, None, T]
+Sink: TypeAlias = Callable[[str], None]
+
+_SPACE = re.compile(r"\s*")
+
+
+class Malformed(Exception):
+    """The input is not the tool call that it began as."""
+
+
+class Stream:
+    def __init__(self) -> None:
+        self.events: list[ReplyEvent] = []
+        self.ended = False
+        self.in_reasoning = False
+        self.calls = 0
+        self._text = ""
+        self._at = 0
+        self._unreported: list[str] = []  # Read, but not yet the cause of any event.
+
+    def add(self, text: str) -> None:
+        self._text, self._at = self._text[self._at :] + text, 0
+
+    def peek(self) -> Reading[str]:
+        """The next character, or "" at the end."""
+        while self._at == len(self._text) and not self.ended:
+            yield
+        return self._text[self._at : self._at + 1]
+
+    def take(self, count: int = 1) -> str:
+        taken = self._text[self._at : self._at + count]
+        self._at += len(taken)
+        self._unreported.append(taken)
+        return taken
+
+    def accept(self, *words: str) -> Reading[str]:
+        """Read the first of `words` that comes next and return it, or return ""."""
+        for word in words:
+            while not self.ended and self._may_become(word):
+                yield
+            if self._text.startswith(word, self._at):
+                return self.take(len(word))
+        return ""
+
+    def expect(self, *words: str) -> Reading[str]:
+        if word := (yield from self.accept(*words)):
+            return word
+        raise Malformed
+
+    def run(self, characters: re.Pattern[str], sink: Sink | None = None) -> Reading[str]:
+        """Read while a pattern of the form `[...]*` matches, into `sink` or else the result."""
+        pieces: list[str] = []
+        while True:
+            found = characters.match(self._text, self._at)
+            if found and found[0]:
+                (sink or pieces.append)(self.take(len(found[0])))
+            if self._at < len(self._text) or self.ended:
+                return "".join(pieces)
+            yield
+
+    def space(self) -> Reading[str]:
+        return (yield from self.run(_SPACE))
+
+    def until(self, markers: Sequence[str], sink: Sink) -> Reading[str]:
+        """Pass text to `sink` up to a marker. Read the marker and return it, or "" at the end."""
+        while True:
+            text, start = self._text, self._at
+            safe = len(text) if self.ended else unfinished_at(text, markers, start)
+            hits = [(at, -len(m), m) for m in markers if 0 <= (at := text.find(m, start)) < safe]
+            end, _, marker = min(hits, default=(safe, 0, ""))
+            if end > start:
+                sink(self.take(end - start))
+            if marker or self.ended:
+                return self.take(len(marker))
+            yield
+
+    def forget(self) -> None:
+        """What was read so far is accounted for."""
+        self._unreported.clear()
+
+    def unread(self) -> None:
+        """Put back what was read since the last event."""
+        self._text, self._at = "".join(self._unreported) + self._text[self._at :], 0
+        self.forget()
+
+    def unreported(self) -> str:
+        return "".join(self._unreported)
+
+    def text(self, text: str) -> None:
+        self._report(TextDelta(text))
+
+    def reasoning(self, text: str) -> None:
+        self._report(ReasoningDelta(text))
+
+    def start_call(self, name: str) -> None:
+        self._report(ToolCallStart(self.calls, name))
+        self.calls += 1
+
+    def arguments(self, text: str) -> None:
+        self._report(ToolCallDelta(self.calls - 1, text))
+
+    def _report(self, event: ReplyEvent) -> None:
+        self.events.append(event)
+        self.forget()
+
+    def _may_become(self, word: str) -> bool:
+        return len(self._text) - self._at < len(word) and word.startswith(self._text[self._at :])
+
+
+class Trimmer:
+    """A sink that holds back white space until other text follows it."""
+
+    def __init__(self, sink: Sink, trim_start: bool) -> None:
+        self._sink = sink
+        self._trim_start = trim_start
+        self._held: list[str] = []
+        self.has_text = False
+
+    def __call__(self, text: str) -> None:
+        if self._trim_start and not self.has_text:
+            text = text.lstrip()
+        if body := text.rstrip():
+            self._sink("".join(self._held) + body)
+            self._held, self.has_text = [], True
+        self._held.append(text[len(body) :])
+
+    def flush(self) -> None:
+        if held := "".join(self._held):
+            self._sink(held)
+        self.drop()
+
+    def drop(self) -> None:
+        self._held = []

@@ -1,0 +1,107 @@
+"""Tools for templates that know none: the tools, calls and results all become plain messages."""
+
+from typing import Any
+
+from warmturn.text.messages import Turn
+from warmturn.text.template import to_json
+
+OBSERVATION = "Observation:"
+
+_GENERIC = """\
+You can call these tools, each described in JSON:
+<tools>
+{tools}
+</tools>
+
+To call a tool, write exactly this, once for each call:
+<tool_call>
+{{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}
+</tool_call>
+Each result comes back between <tool_response> and </tool_response>. \
+If you need no tool, just answer."""
+
+_REACT = """\
+You can use these tools, each described in JSON:
+{tools}
+
+Work in steps, written like this:
+Thought: what you should do next
+Action: the tool to use, one of [{names}]
+Action Input: its arguments, as a JSON object
+Observation: the tool's result, which is given to you
+Repeat these steps as often as you need, then end with:
+Final Answer: your answer to the question"""
+
+
+def with_generic_tools(turns: list[Turn], tools: list[dict[str, Any]]) -> list[Turn]:
+    """Calls go into the assistant's text, as it wrote them, and results into a user message."""
+    folded: list[Turn] = []
+    previous = None
+    for turn in turns:
+        if turn["role"] == "tool":
+            result = f"<tool_response>\n{turn['content']}\n</tool_response>"
+            if previous == "tool":
+                folded[-1]["content"] += "\n" + result
+            else:
+                folded.append({"role": "user", "content": result})
+        else:
+            turn["content"] += "\n".join(
+                f'<tool_call>\n{{"name": {to_json(name)}, "arguments": {arguments}}}\n</tool_call>'
+                for name, arguments in _take_calls(turn)
+            )
+            folded.append(turn)
+        previous = turn["role"]
+    return _with_instructions(folded, _GENERIC, tools)
+
+
+def with_react_tools(turns: list[Turn], tools: list[dict[str, Any]]) -> list[Turn]:
+    """Calls, results and what follows them all go into one assistant turn."""
+    folded: list[Turn] = []
+    waiting: list[str] = []
+    previous = None
+    for turn in turns:
+        role, text = turn["role"], turn["content"]
+        if role == "tool":
+            text = f"{waiting.pop(0) if waiting else ''}{OBSERVATION} {text}\n"
+        else:
+            _append(folded, "".join(waiting))
+            waiting = [f"Action: {n}\nAction Input: {a}\n" for n, a in _take_calls(turn)]
+        if role == "tool" or (role == "assistant" and previous == "tool"):
+            _append(folded, text)
+        else:
+            folded.append(turn)
+        previous = role
+    _append(folded, "".join(waiting))
+    return _with_instructions(folded, _REACT, tools)
+
+
+def _append(turns: list[Turn], text: str) -> None:
+    """Add lines to the assistant's last turn."""
+    if not text:
+        return
+    if not turns or turns[-1]["role"] != "assistant":
+        turns.append({"role": "assistant", "content": ""})
+    written = turns[-1]["content"]
+    if written.endswith(OBSERVATION):
+        text = text.removeprefix(OBSERVATION)
+    elif written and not written.endswith("\n"):
+        text = "\n" + text
+    turns[-1]["content"] = written + text
+
+
+def _take_calls(turn: Turn) -> list[tuple[str, str]]:
+    functions = [call["function"] for call in turn.pop("tool_calls", ())]
+    return [(function["name"], to_json(function["arguments"])) for function in functions]
+
+
+def _with_instructions(turns: list[Turn], wording: str, tools: list[dict[str, Any]]) -> list[Turn]:
+    if not tools:
+        return turns
+    functions = [tool["function"] for tool in tools]
+    text = wording.format(
+        tools="\n".join(map(to_json, functions)), names=", ".join(f["name"] for f in functions)
+    )
+    if turns[0]["role"] != "system":
+        return [{"role": "system", "content": text}, *turns]
+    turns[0]["content"] = f"{turns[0]['content']}\n\n{text}" if turns[0]["content"] else text
+    return turns
