@@ -4,6 +4,7 @@ from warmturn.core import Limits, Request, Scheduler, TokenArray
 from warmturn.core.state import FullAttention, Recurrent, SlidingWindow
 
 VOCABULARY = 3
+FULL_ATTENTION = (FullAttention(),)
 
 
 def first_seen(kind, position):
@@ -72,7 +73,7 @@ def logits_without_cache(groups, tokens, root=b""):
 class Rig:
     """A scheduler and the fake model, one step at a time. Every row's logits are checked."""
 
-    def __init__(self, blocks=64, groups=(FullAttention(),), block_size=4, **limits):
+    def __init__(self, blocks=64, groups=FULL_ATTENTION, block_size=4, **limits):
         blocks = [blocks] * len(groups) if isinstance(blocks, int) else blocks
         self.limits = Limits(blocks, groups, block_size=block_size, **limits)
         self.scheduler = Scheduler(self.limits)

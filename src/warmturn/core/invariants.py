@@ -48,7 +48,7 @@ def _check_places(limits: Limits, roster: Roster) -> None:
         (len(roster.waiting), roster.waiting.tokens, roster.foreground)
         == (
             len(waiting),
-            sum(len(t.request.tokens) for t in waiting),
+            sum(len(t.request.tokens) for t in waiting if not t.request.background),
             sum(not t.request.background for t in tickets),
         ),
         "the counters agree with the queue",

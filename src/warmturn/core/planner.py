@@ -83,7 +83,7 @@ class Planner:
         return True
 
     def _admit(self, ticket: Ticket) -> bool:
-        """Runs the first in the queue, or makes room for it, or sets it aside, or closes the queue."""
+        """Runs the queue's first, makes room for it, sets it aside, or stops admitting."""
         roster, request = self.roster, ticket.request
         if request.background and roster.foreground:
             self.admitting = False

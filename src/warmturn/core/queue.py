@@ -42,7 +42,8 @@ class Queue:
     def __init__(self) -> None:
         self._heap: list[tuple[Rank, Ticket]] = []
         self._size = 0
-        self.tokens = 0
+        self.tokens = 0  # These two leave out background requests.
+        self.preempted = 0
 
     def __len__(self) -> int:
         return self._size
@@ -53,8 +54,13 @@ class Queue:
     def push(self, ticket: Ticket) -> None:
         heapq.heappush(self._heap, (ticket.rank, ticket))
         ticket.queued = True
-        self._size += 1
-        self.tokens += len(ticket.request.tokens)
+        self._count(ticket.request, 1)
+
+    def _count(self, request: Request, change: int) -> None:
+        self._size += change
+        if not request.background:
+            self.tokens += change * len(request.tokens)
+            self.preempted += change * (request.preemptions > 0)
 
     def peek(self) -> Ticket | None:
         return self._heap[0][1] if self._heap else None
@@ -62,8 +68,7 @@ class Queue:
     def remove(self, ticket: Ticket) -> None:
         """Any but the first is only marked, and may not be pushed again."""
         ticket.queued = False
-        self._size -= 1
-        self.tokens -= len(ticket.request.tokens)
+        self._count(ticket.request, -1)
         while self._heap and not self._heap[0][1].queued:
             heapq.heappop(self._heap)
         if len(self._heap) > 2 * self._size:

@@ -23,8 +23,11 @@ MAX_PRIORITY = 2**63
 
 @dataclass(frozen=True, slots=True)
 class Stats:
+    """Background requests count only for their blocks and in `computed_tokens`."""
+
     running: int
     waiting: int
+    preempted: int  # Of those waiting.
     waiting_tokens: int  # Whether cached or not.
     capacity_tokens: int  # These three count whole blocks.
     used_tokens: int
@@ -194,9 +197,11 @@ class Scheduler:
     def stats(self) -> Stats:
         roster, totals, size = self._roster, self._roster.totals, self.limits.block_size
         main = self.cache.main_pool.counts()
+        running = sum(not ticket.request.background for ticket in roster.running)
         return Stats(
-            running=len(roster.running),
-            waiting=len(roster.tickets) - len(roster.running),
+            running=running,
+            waiting=roster.foreground - running,
+            preempted=roster.waiting.preempted,
             waiting_tokens=roster.waiting.tokens,
             capacity_tokens=sum(main) * size,
             used_tokens=main.held * size,

@@ -1,0 +1,167 @@
+import random
+
+import pytest
+
+from tests.core.fake import Rig
+from warmturn.core import Divergence, Request, TokenArray
+from warmturn.core.tokens import TOKEN_BYTES, Chain
+
+TEXT = list(range(100, 130))
+
+
+def shared(a, b):
+    return next(
+        (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b))
+    )
+
+
+def resident(rig, tokens, root=b""):
+    return rig.cache.resident(TokenArray(tokens), root)
+
+
+@pytest.mark.parametrize("block_size", [1, 4, 64])
+def test_a_hit_is_the_longest_prefix_shared_with_anything_computed(block_size):
+    rng, rig, computed = random.Random(0), Rig(blocks=5000, block_size=block_size), [[]]
+    for _ in range(150):
+        earlier = rng.choice(computed)
+        prompt = earlier[: rng.randint(0, len(earlier))]
+        prompt += rng.choices([0, 1, 2, 256, 65536], k=rng.randint(1, 40))
+        longest = max(shared(prompt[:-1], other) for other in computed)
+        request = rig.run(prompt, 3)
+        assert request.cached_tokens == longest
+        computed.append(prompt + request.output[:-1])
+    assert rig.scheduler.stats().hit_tokens > 1000
+
+
+def test_a_partly_matching_block_is_copied_and_its_source_survives():
+    rig = Rig()
+    rig.run(TEXT[:8])
+    rig.add([*TEXT[:6], 7, 7])
+    step = rig.step()
+    assert (len(step.copies), step.num_tokens) == (1, 2)
+    assert resident(rig, TEXT) == 8
+
+
+def test_a_hit_fits_where_the_cold_request_would():
+    rig = Rig(blocks=2)
+    rig.run(TEXT[:8])
+    assert rig.run([*TEXT[:6], 7, 7]).cached_tokens == 6
+
+
+def test_roots_share_nothing():
+    rig = Rig()
+    assert [rig.run(TEXT, root=root).cached_tokens for root in (b"a", b"b", b"a")] == [0, 0, 29]
+    assert rig.cache.divergence(TokenArray(TEXT), b"c") is None
+
+
+def test_no_root_can_pose_as_a_cached_prefix():
+    victim = Chain(TokenArray(TEXT), b"", 4)
+    forged = Chain(TokenArray(TEXT[4:]), victim.key(0) + victim.piece(0, 4), 4)
+    assert forged.key(0) != victim.key(1)
+
+
+@pytest.mark.parametrize("budget", [7, 512])
+def test_requests_that_arrive_together_compute_their_prefix_once(budget):
+    rig = Rig(max_num_batched_tokens=budget)
+    requests = [rig.add([*TEXT, row, 1, 2]) for row in range(8)]
+    rig.drain()
+    assert [request.cached_tokens for request in requests] == [0] + [30] * 7
+    assert rig.computed == 30 + 8 * 3
+
+
+def test_a_few_shared_tokens_are_not_worth_a_wait():
+    rig = Rig(block_size=64)
+    for row in range(4):
+        rig.add([1, 2, 3, row, *TEXT])
+    assert len(rig.step().chunks) == 4
+
+
+def test_a_request_that_bypasses_the_cache_still_fills_it():
+    rig = Rig()
+    rig.run(TEXT[:10])
+    assert rig.run(TEXT, read_cache=False).cached_tokens == 0
+    assert (rig.computed, resident(rig, TEXT)) == (40, 30)
+
+
+def test_with_caching_off_nothing_is_kept():
+    rig = Rig(enable_prefix_caching=False)
+    assert [rig.run(TEXT).cached_tokens for _ in range(2)] == [0, 0]
+    assert rig.scheduler.stats().blocks == [(64, 0, 0)]
+
+
+def test_eviction_takes_the_end_of_the_least_recently_used():
+    rig = Rig(blocks=7)
+    old, new = TEXT[:12], TEXT[12:24]
+    for prompt in (new, old, new):
+        rig.run(prompt)
+    rig.run([7] * 8)
+    assert (resident(rig, old), resident(rig, new)) == (8, 12)
+
+
+def test_a_huge_pool_costs_nothing_and_reuses_the_blocks_it_has_touched():
+    rig = Rig(blocks=10**12, enable_prefix_caching=False)
+    used = set()
+    for _ in range(5):
+        rig.add(TEXT)
+        used.update(rig.step().chunks[0].tables[0])
+    assert used == set(range(8))
+
+
+def test_flush_leaves_running_requests_alone():
+    rig = Rig()
+    rig.run(TEXT)
+    running = rig.add(TEXT[:10], 3)
+    rig.step()
+    rig.cache.flush()
+    assert (resident(rig, TEXT), rig.scheduler.stats().cached_tokens) == (0, 0)
+    rig.drain()
+    assert (len(running.output), resident(rig, TEXT)) == (3, 10)
+
+
+def test_evicting_a_session_spares_what_others_need():
+    rig = Rig()
+    one, other = TEXT[:8] + [1] * 9, TEXT[:8] + [2] * 9
+    rig.run(one)
+    rig.run(other)
+    assert rig.cache.evict(TokenArray(TEXT[:8])) == 0
+    assert rig.cache.evict(TokenArray([*one, 5])) == 9
+    assert (resident(rig, one), resident(rig, other)) == (8, 17)
+    running = rig.add([*other, 2], 5)
+    rig.step()
+    assert rig.cache.evict(TokenArray(other)) == 0
+    rig.scheduler.finish(running, "abort")
+    assert rig.cache.evict(TokenArray([*other, 2])) == 18
+    assert rig.scheduler.stats().blocks == [(64, 0, 0)]
+
+
+@pytest.mark.parametrize("length", [28, 30])
+def test_divergence_shows_both_sides_of_the_point(length):
+    rig, text = Rig(), TEXT[:length]
+    rig.run(text)
+    rig.run([*text[:2], 9, 9, 9])
+    for at in range(3, length + 1):
+        found = rig.cache.divergence(TokenArray([*text[:at], 7, 8]), context=6)
+        assert found == Divergence(at, text[max(at - 6, 0) : at], text[at : at + 6], [7, 8])
+
+
+class Runs:
+    """A long prompt that stores one id for each thousand tokens."""
+
+    def __init__(self, ids):
+        self.ids = ids
+
+    def __len__(self):
+        return 1000 * len(self.ids)
+
+    def piece(self, start, stop):
+        return b"".join(self.ids[p // 1000].to_bytes(TOKEN_BYTES) for p in range(start, stop))
+
+
+def test_a_sequence_need_not_store_its_tokens():
+    scheduler = Rig(blocks=100, block_size=64).scheduler
+    requests = [Request(0, Runs([1, 2, 3]), 0), Request(1, Runs([1, 2, 4]), 0)]
+    for request in requests:
+        scheduler.add(request, 0)
+    while step := scheduler.schedule():
+        scheduler.commit(step)
+    assert [request.cached_tokens for request in requests] == [0, 2000]
