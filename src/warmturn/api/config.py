@@ -153,6 +153,14 @@ _OTHER_NAMES = {
 FIELDS = tuple(field.name for field in fields(GenerationConfig))
 
 
+def as_config(config: object) -> GenerationConfig:
+    if isinstance(config, GenerationConfig):
+        return config
+    if config is None or isinstance(config, Mapping):
+        return GenerationConfig(**(config or {}))
+    raise InputError(f"Expected a warmturn.GenerationConfig, but got {config!r:.80}.")
+
+
 def check_field(name: str, value: Any) -> None:
     if name in _OTHER_NAMES:
         raise InputError(f"{name} is not supported. Use {_OTHER_NAMES[name]}.", param=name)

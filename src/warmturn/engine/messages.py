@@ -1,10 +1,11 @@
-"""What crosses the engine thread's boundary: commands go in, events come out. All are plain data."""
+"""What crosses the engine thread's boundary: commands go in, events come out. All plain data."""
 
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
 from warmturn.checkpoints.adapter import Adapter
+from warmturn.errors import EngineError, InputError, WarmturnError
 from warmturn.text.types import Constraint, Reply, ReplyEvent, ReplyFormat
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -37,7 +38,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
 
 
 class Request(Struct, frozen=True, kw_only=True):
-    """One prompt to continue. It has been checked: see `Engine.prepare`."""
+    """One prompt to continue. It has been checked."""
 
     id: int
     token_ids: list[int]
@@ -45,9 +46,9 @@ class Request(Struct, frozen=True, kw_only=True):
     boundaries: tuple[int, ...] = ()
     reply: ReplyFormat | None = None  # None reads the reply as plain text.
     constraint: Constraint | None = None
-    choice_ids: list[list[int]] | None = None  # Continuations to score and choose among.
-    adapter: str | None = None  # The adapter's fingerprint.
-    cache_salt: str | None = None
+    choice_ids: dict[str, list[int]] | None = None  # Replies to score and choose among.
+    adapter: Adapter | None = None
+    root: bytes = b""  # All that the cache's contents depend on besides the tokens.
     priority: int = 0  # Lower runs first.
     background: bool = False  # Runs only while nothing else wants to.
     stream: bool = True  # Otherwise each choice has one delta, at its end.
@@ -69,18 +70,17 @@ class FlushCache(Query, frozen=True):
 
 class CachedLength(Query, frozen=True):
     token_ids: list[int]
-    adapter: str | None
-    cache_salt: str | None
+    root: bytes
+
+
+class FindDivergence(Query, frozen=True):
+    token_ids: list[int]
+    root: bytes
 
 
 class Evict(Query, frozen=True):
     token_ids: list[int]
-    adapter: str | None
-    cache_salt: str | None
-
-
-class AddAdapter(Struct, frozen=True):
-    adapter: Adapter
+    root: bytes
 
 
 class DropAdapter(Struct, frozen=True):
@@ -93,7 +93,7 @@ class Stop(Struct, frozen=True):
     pass
 
 
-Command: TypeAlias = Request | Abort | Query | AddAdapter | DropAdapter | Stop
+Command: TypeAlias = Request | Abort | Query | DropAdapter | Stop
 
 
 class Finish(Struct, kw_only=True):
@@ -139,12 +139,16 @@ class Failure(Struct):
 
     request_id: int
     message: str
-    bad_input: bool = False
+    fault: Literal["input", "request", "engine"]
+
+    def error(self) -> WarmturnError:
+        kinds = {"input": InputError, "request": WarmturnError, "engine": EngineError}
+        return kinds[self.fault](self.message)
 
 
 class Answer(Struct):
     request_id: int
-    value: int
+    value: Any
 
 
 Event: TypeAlias = Delta | Progress | Failure | Answer
@@ -155,6 +159,7 @@ class Stats(Struct, frozen=True, kw_only=True):
 
     running: int = 0
     waiting: int = 0
+    preempted: int = 0  # Of those waiting.
     waiting_uncached_tokens: int = 0
     kv_total_tokens: int = 0
     kv_used_tokens: int = 0  # Held by running requests.

@@ -53,7 +53,7 @@ class EngineOptions:
     threads
         Compute threads. By default, as many as the CPU affinity and quota allow.
     max_model_len
-        The most tokens in a prompt and its reply. By default, the model's limit or the cache's size.
+        The most tokens in a prompt and its reply. By default, all the model and cache allow.
     max_num_seqs
         The most sequences that run at once.
     max_num_batched_tokens

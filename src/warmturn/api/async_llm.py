@@ -1,0 +1,212 @@
+"""`AsyncLLM`: the methods of `LLM` for asyncio, and the single requests of a server."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
+from contextlib import aclosing, closing
+from functools import partial
+from typing import Any, Self, Unpack
+
+from warmturn.api.adapters import Name
+from warmturn.api.base import BaseLLM
+from warmturn.api.batch import Batch, Job
+from warmturn.api.collector import Collector
+from warmturn.api.config import GenerationConfig
+from warmturn.api.conversation import Result
+from warmturn.api.makers import (
+    ChatOptions,
+    ChatRequest,
+    Configs,
+    GenerateOptions,
+    InferOptions,
+    RawPrompt,
+    RunOptions,
+)
+from warmturn.api.outputs import Output
+from warmturn.api.stream import Router, Stream
+from warmturn.checkpoints.adapter import Adapter
+from warmturn.core import Divergence
+from warmturn.engine import messages
+from warmturn.errors import WarmturnError
+from warmturn.text import Prompt
+
+
+class AsyncLLM(BaseLLM):
+    """Making one blocks while the model loads. Cancelling a call frees its requests."""
+
+    _router: Router | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    async def generate(
+        self,
+        prompts: Iterable[RawPrompt] | str,
+        config: Configs = None,
+        **options: Unpack[GenerateOptions],
+    ) -> list[Output]:
+        call = await asyncio.to_thread(self._whole_call, False, prompts, config, options, False)
+        return await self._collect(*call)
+
+    async def infer(
+        self,
+        requests: Iterable[ChatRequest] | ChatRequest,
+        config: Configs = None,
+        **options: Unpack[InferOptions],
+    ) -> list[Result]:
+        call = await asyncio.to_thread(self._whole_call, True, requests, config, options, False)
+        return await self._collect(*call)
+
+    async def infer_stream(
+        self,
+        requests: Iterable[ChatRequest] | ChatRequest,
+        config: Configs = None,
+        **options: Unpack[InferOptions],
+    ) -> AsyncGenerator[list[Result | None]]:
+        call = partial(self._whole_call, True, requests, config, options, True)
+        jobs, collector = await asyncio.to_thread(call)
+        with collector.showing():
+            async with aclosing(self._drive(jobs)) as steps:
+                async for changed in steps:
+                    if collector.add(changed):
+                        yield collector.results.copy()
+
+    def generate_each(
+        self, prompts: Iterable[RawPrompt], config: Configs = None, **options: Unpack[RunOptions]
+    ) -> AsyncGenerator[tuple[int, Output | WarmturnError]]:
+        return self._each(self._lazy_call(False, prompts, config, options))
+
+    def infer_each(
+        self,
+        requests: Iterable[ChatRequest],
+        config: Configs = None,
+        **options: Unpack[ChatOptions],
+    ) -> AsyncGenerator[tuple[int, Result | WarmturnError]]:
+        return self._each(self._lazy_call(True, requests, config, options))
+
+    async def load_adapter(self, name: str, path: Name) -> str:
+        return (await asyncio.to_thread(self._adapters.load, name, path)).fingerprint
+
+    async def unload_adapter(self, name: Name) -> None:
+        self._adapters.unload(name)
+
+    async def flush_cache(self) -> None:
+        await self._ask(messages.FlushCache(self._engine.new_id()))
+
+    async def submit(
+        self,
+        prompt: Prompt | RawPrompt,
+        config: GenerationConfig | None = None,
+        *,
+        adapter: str | None = None,
+        cache_salt: str | None = None,
+        priority: int = 0,
+        background: bool = False,
+        stream: bool = True,
+    ) -> Stream:
+        """Starts one request, or raises. `adapter` is a loaded name, never a path.
+
+        Without `stream`, each choice comes as one delta at its end. A `background` request runs
+        only while no other wants to; with `max_new_tokens=0` it warms the cache.
+        """
+        values = self._requests.settle(config, self.generation_config)
+        make = partial(
+            self._requests.make,
+            self._engine.new_id(),
+            prompt,
+            values,
+            adapter=self._named(adapter),
+            cache_salt=cache_salt,
+            priority=priority,
+            background=background,
+            stream=stream,
+        )
+        request = (
+            await asyncio.to_thread(make) if self._requests.is_slow(prompt, values) else make()
+        )
+        deltas = Stream(self._engine, request)
+        self._send(request, deltas.receive)
+        return deltas
+
+    async def cached_length(
+        self, token_ids: Sequence[int], *, adapter: str | None = None, cache_salt: str | None = None
+    ) -> int:
+        """How many of these tokens would not have to be computed."""
+        return int(await self._ask_about(messages.CachedLength, token_ids, adapter, cache_salt))
+
+    async def divergence(
+        self, token_ids: Sequence[int], *, adapter: str | None = None, cache_salt: str | None = None
+    ) -> Divergence | None:
+        """Where these tokens part from the closest cached sequence."""
+        found: Divergence | None
+        found = await self._ask_about(messages.FindDivergence, token_ids, adapter, cache_salt)
+        return found
+
+    async def evict(
+        self, token_ids: Sequence[int], *, adapter: str | None = None, cache_salt: str | None = None
+    ) -> int:
+        """Drops from the cache what only this sequence uses. Returns the tokens freed."""
+        return int(await self._ask_about(messages.Evict, token_ids, adapter, cache_salt))
+
+    def _named(self, adapter: str | None) -> Adapter | None:
+        return None if adapter is None else self._adapters.by_name(adapter)
+
+    def _send(
+        self, command: messages.Request | messages.Query, receive: Callable[[messages.Event], bool]
+    ) -> None:
+        loop, router = asyncio.get_running_loop(), self._router
+        if router is None or router.loop is not loop:
+            router = self._router = Router(loop)
+        self._engine.submit([command], router)
+        router.receivers[command.id] = receive
+
+    async def _ask_about(
+        self,
+        query: Callable[[int, list[int], bytes], messages.Query],
+        token_ids: Sequence[int],
+        adapter: str | None,
+        cache_salt: str | None,
+    ) -> Any:
+        checked = self._requests.token_ids(token_ids) if len(token_ids) else []
+        root = self._requests.root(self._named(adapter), cache_salt)
+        return await self._ask(query(self._engine.new_id(), checked, root))
+
+    async def _ask(self, query: messages.Query) -> Any:
+        answers: asyncio.Queue[messages.Event] = asyncio.Queue()
+
+        def receive(event: messages.Event) -> bool:
+            answers.put_nowait(event)
+            return True
+
+        self._send(query, receive)
+        answer = await answers.get()
+        if isinstance(answer, messages.Failure):
+            raise answer.error()
+        assert isinstance(answer, messages.Answer)
+        return answer.value
+
+    async def _drive(self, jobs: Iterator[Job[Any]]) -> AsyncGenerator[list[Job[Any]]]:
+        events: asyncio.Queue[list[messages.Event]] = asyncio.Queue()
+        sink = partial(asyncio.get_running_loop().call_soon_threadsafe, events.put_nowait)
+        with closing(Batch(self._engine, jobs, self._window, sink)) as batch:
+            while batch.has_room or batch.running:
+                if batch.has_room:
+                    yield batch.submit(await asyncio.to_thread(batch.prepare))
+                else:
+                    yield batch.absorb(await events.get())
+
+    async def _collect(self, jobs: Iterator[Job[Any]], collector: Collector[Any]) -> list[Any]:
+        with collector.showing():
+            async with aclosing(self._drive(jobs)) as steps:
+                async for changed in steps:
+                    collector.add(changed)
+        return collector.results
+
+    async def _each(self, jobs: Iterator[Job[Any]]) -> AsyncGenerator[tuple[int, Any]]:
+        async with aclosing(self._drive(jobs)) as steps:
+            async for changed in steps:
+                for job in changed:
+                    if job.done:
+                        yield job.outcome()

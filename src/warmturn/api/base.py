@@ -1,0 +1,127 @@
+"""What `LLM` and `AsyncLLM` share: all but the waiting."""
+
+import os
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self
+
+from warmturn.api.adapters import Adapters
+from warmturn.api.batch import Job, checked_jobs, lenient_jobs
+from warmturn.api.collector import Collector, Display
+from warmturn.api.config import GenerationConfig, as_config
+from warmturn.api.makers import (
+    Call,
+    ChatOptions,
+    Configs,
+    DisplayOptions,
+    GenerateOptions,
+    InferOptions,
+    RunOptions,
+    check_keywords,
+    listed,
+)
+from warmturn.api.requests import RequestMaker
+from warmturn.engine import startup
+from warmturn.engine.messages import Stats
+from warmturn.engine.observer import LoadObserver
+from warmturn.engine.options import DEFAULT_MODEL, EngineOptions
+from warmturn.engine.thread import Engine
+from warmturn.errors import ConfigError
+
+
+class BaseLLM:
+    def __init__(
+        self,
+        model: str | os.PathLike[str] = DEFAULT_MODEL,
+        *,
+        generation_config: GenerationConfig | None = None,
+        system: str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
+        observer: LoadObserver | None = None,
+        **options: Any,
+    ) -> None:
+        """Loads a hub name, a folder or a GGUF file. `options` are those of `EngineOptions`.
+
+        `generation_config` and `system` are the defaults for calls that do not give their own.
+        `chat_template` replaces the model's: Jinja source, a file, or a built-in template's name.
+        """
+        if not isinstance(model, str | os.PathLike):
+            raise ConfigError(f"The model is a hub name or a path, not {model!r:.80}.")
+        self.model = os.fspath(model)
+        self.options = EngineOptions.from_keywords(options)
+        self.generation_config = as_config(generation_config)
+        self.system = system
+        template = None if chat_template is None else os.fspath(chat_template)
+        stepper, info = startup.load(model, self.options, template, observer or LoadObserver())
+        self._info = info
+        self._engine = Engine(stepper)
+        self._close = weakref.finalize(self, self._engine.close)
+        self._requests = RequestMaker(info)
+        self._adapters = Adapters(self._engine, self.options, info.modules)
+        self._window = max(256, 4 * self.options.max_num_seqs)
+        self.text = info.text
+        self.vocab_size = info.vocab_size
+        self.max_model_len = info.max_model_len
+        self.threads = info.threads
+        self.numerics = info.numerics
+        self.numerics_id = info.numerics_id
+        self.fingerprint = info.numerics["model"]
+        try:
+            for name, path in self.options.adapters().items():
+                self._adapters.load(name, path)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def alive(self) -> bool:
+        return self._engine.alive
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """The fingerprint of each adapter that was loaded under a name."""
+        return {name: adapter.fingerprint for name, adapter in self._adapters.named.items()}
+
+    def stats(self) -> Stats:
+        return self._engine.stats
+
+    def close(self) -> None:
+        """Stops the engine and frees its memory. Open requests end with `EngineError`."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _whole_call(
+        self, chat: bool, items: Any, config: Configs, options: Mapping[str, Any], stream: bool
+    ) -> tuple[Iterator[Job[Any]], Collector[Any]]:
+        """Checks every item."""
+        check_keywords(options, InferOptions if chat else GenerateOptions)
+        items = listed(items)
+        make = self._call(config, options, stream).maker(chat, items)
+        shown = {key: options[key] for key in options.keys() & DisplayOptions.__optional_keys__}
+        collector: Collector[Any] = Collector(len(items), self.text, Display(**shown))
+        return checked_jobs(make, items, self._window), collector
+
+    def _lazy_call(
+        self, chat: bool, items: Iterable[Any], config: Configs, options: Mapping[str, Any]
+    ) -> Iterator[Job[Any]]:
+        check_keywords(options, ChatOptions if chat else RunOptions)
+        items = [items] if isinstance(items, str | Mapping) else items
+        return lenient_jobs(self._call(config, options, False).maker(chat, items), items)
+
+    def _call(self, config: Configs, options: Mapping[str, Any], stream: bool) -> Call:
+        return Call(
+            self._info,
+            self._requests,
+            self._adapters,
+            self._engine.new_id,
+            self.generation_config,
+            self.system,
+            config,
+            options,
+            stream,
+        )

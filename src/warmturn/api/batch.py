@@ -1,0 +1,117 @@
+"""Keeps a window of one call's requests in the engine. It never waits: `LLM` and `AsyncLLM` do."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any, Generic, TypeVar
+
+from warmturn.api.outputs import Output, absorb
+from warmturn.engine.messages import Abort, Delta, Event, Failure, Request
+from warmturn.engine.thread import Engine, Sink
+from warmturn.errors import InputError, WarmturnError
+
+R = TypeVar("R")
+
+
+@dataclass(slots=True)
+class Job(Generic[R]):
+    """One prompt on its way to a result."""
+
+    index: int
+    request: Request | None  # None if there is nothing to run.
+    output: Output
+    present: Callable[[Output], R]
+    error: WarmturnError | None = None
+    done: bool = False
+
+    def result(self) -> R:
+        if self.error:
+            raise self.error
+        return self.present(self.output)
+
+    def outcome(self) -> tuple[int, R | WarmturnError]:
+        return self.index, self.error or self.result()
+
+
+Maker = Callable[[int, Any], Job[R]]
+
+
+def checked_jobs(make: Maker[R], items: Sequence[Any], window: int) -> Iterator[Job[R]]:
+    """Raises for the first bad item before any runs. Jobs beyond the window are made again when
+    their turn comes, which costs less than keeping every prompt's tokens."""
+    kept = []
+    for index, item in enumerate(items):
+        try:
+            job = make(index, item)
+        except InputError as error:
+            if len(items) > 1:
+                error.args = (f"{error} (This is the request at index {index}.)",)
+            raise
+        if index < window:
+            kept.append(job)
+    return chain(kept, (make(index, items[index]) for index in range(len(kept), len(items))))
+
+
+def lenient_jobs(make: Maker[R], items: Iterable[Any]) -> Iterator[Job[Any]]:
+    """A bad item becomes a job that has failed."""
+    for index, item in enumerate(items):
+        try:
+            yield make(index, item)
+        except InputError as error:
+            yield Job(index, None, Output([], 0), repr, error.with_traceback(None))
+
+
+class Batch(Generic[R]):
+    def __init__(self, engine: Engine, jobs: Iterator[Job[R]], window: int, sink: Sink) -> None:
+        self._engine = engine
+        self._jobs = jobs
+        self._window = window
+        self._sink = sink
+        self._exhausted = False
+        self.running: dict[int, Job[R]] = {}
+
+    @property
+    def has_room(self) -> bool:
+        return not self._exhausted and len(self.running) < self._window
+
+    def prepare(self) -> list[Job[R]]:
+        """The jobs that there is room for. This is the slow part: it renders and tokenises."""
+        room = self._window - len(self.running)
+        jobs = list(islice(self._jobs, room))
+        self._exhausted = len(jobs) < room
+        return jobs
+
+    def submit(self, jobs: list[Job[R]]) -> list[Job[R]]:
+        """Returns those that are done already."""
+        requests = []
+        for job in jobs:
+            job.done = job.request is None
+            if job.request:
+                self.running[job.request.id] = job
+                requests.append(job.request)
+        if requests:
+            self._engine.submit(requests, self._sink)
+        return [job for job in jobs if job.done]
+
+    def absorb(self, events: list[Event]) -> list[Job[R]]:
+        """Returns the jobs that changed. Raises if the engine has ended."""
+        changed = {}
+        for event in events:
+            job = self.running[event.request_id]
+            if isinstance(event, Delta):
+                absorb(job.output, event)
+                job.done = event.last
+            elif isinstance(event, Failure):
+                if event.fault == "engine":
+                    raise event.error()
+                job.error, job.done = event.error(), True
+            else:
+                continue
+            changed[job.index] = job
+            if job.done:
+                del self.running[event.request_id]
+        return list(changed.values())
+
+    def close(self) -> None:
+        if self.running:
+            self._engine.tell(Abort(list(self.running)))

@@ -1,0 +1,219 @@
+"""The requests of `infer`: read into a `Chat`, and extended by the reply. None is changed."""
+
+import copy
+import difflib
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from warmturn.api.outputs import Choice, Output
+from warmturn.errors import InputError
+from warmturn.text import Chat
+from warmturn.text.types import Message
+
+Result = dict[str, Any]
+
+OBSERVATION = "Observation:"
+SYSTEM_ROLES = ("system", "developer")
+
+_KEYS = (
+    *("query", "history", "system", "messages", "tools", "tools_prompt", "tool_choice"),
+    *("chat_template_kwargs", "adapter"),
+)
+_MEDIA = ("images", "videos", "audios")
+_SELECTIONS = {
+    "tools_prompt": ("auto", "generic", "react"),
+    "tool_choice": ("auto", "none", "required"),
+}
+
+
+@dataclass(frozen=True)
+class Conversation:
+    given: list[Message]  # As the request has them, without a system prompt given beside them.
+    asked: list[Message]  # The same, with an observation joined to the reply that it continues.
+    chat: Chat
+    has_messages: bool
+
+    def result(self, output: Output, truncated_tokens: int = 0) -> Result:
+        """With no choices in `output`, the request was skipped and its history stays as it was."""
+        skipped = not output.choices
+        choice = Choice(0) if skipped else output.choices[0]
+        if not skipped:
+            messages = self._answered(choice)
+        else:
+            messages = self.given if self.has_messages else self.given[:-1]
+        result = {
+            **_reply(choice),
+            "history": _pairs(messages),
+            "prompt_tokens": output.prompt_tokens,
+            "cached_tokens": output.cached_tokens,
+            "output_tokens": sum(len(each.token_ids) for each in output.choices),
+            "truncated_tokens": truncated_tokens,
+            "skipped": skipped,
+            "adapter": output.adapter,
+            "probabilities": output.probabilities,
+        }
+        if self.has_messages:
+            result["messages"] = copy.deepcopy(messages)
+        if len(output.choices) > 1:
+            result["choices"] = [_reply(each) for each in output.choices]
+        if output.prompt_logprobs is not None:
+            result["prompt_logprobs"] = output.prompt_logprobs
+            result["prompt_top_logprobs"] = output.prompt_top_logprobs
+        return result
+
+    def _answered(self, choice: Choice) -> list[Message]:
+        before = self.asked
+        reply: dict[str, Any] = {"role": "assistant", "content": choice.text}
+        if self.chat.continue_final_message:
+            before, reply = (
+                before[:-1],
+                {**before[-1], "content": text_of(before[-1]) + choice.text},
+            )
+        if choice.reasoning:
+            reply["reasoning_content"] = choice.reasoning
+        if choice.tool_calls and self.chat.tools_prompt != "react":
+            reply["tool_calls"] = [
+                {"id": f"call{len(before):03}{i:02}", "type": "function", "function": asdict(call)}
+                for i, call in enumerate(choice.tool_calls)
+            ]
+        return [*before, reply]
+
+
+def read_conversation(request: object, defaults: Mapping[str, Any]) -> Conversation:
+    """`defaults` stand in for the keys that the request lacks."""
+    if not isinstance(request, Mapping):
+        raise InputError(
+            f'A request is a dict with "query" or "messages", but this is {request!r:.80}.'
+        )
+    _check_keys(request)
+    values = {**defaults, **{key: value for key, value in request.items() if value is not None}}
+    has_messages = request.get("messages") is not None
+    given = _messages(request) if has_messages else _query_and_history(request)
+    asked = _join_observation(given)
+    system = _typed(values, "system", str, "a string")
+    if system and asked[0].get("role") not in SYSTEM_ROLES:
+        opening = [{"role": "system", "content": system}]
+    elif request.get("system"):
+        raise InputError("Give the system prompt in messages or as system, not both.")
+    else:
+        opening = []
+    for key, allowed in _SELECTIONS.items():
+        if values.get(key, "auto") not in allowed:
+            raise InputError(f"{key} must be one of {', '.join(allowed)}, not {values[key]!r}.")
+    template_kwargs = {
+        **(_typed(defaults, "chat_template_kwargs", Mapping, "a dict") or {}),
+        **(_typed(request, "chat_template_kwargs", Mapping, "a dict") or {}),
+    }
+    chat = Chat(
+        messages=[*opening, *asked],
+        tools=_typed(values, "tools", list | tuple, "a list of tools") or (),
+        tool_choice=values.get("tool_choice", "auto"),
+        tools_prompt=values.get("tools_prompt", "auto"),
+        thinking=template_kwargs.get("enable_thinking", defaults.get("thinking")),
+        template_kwargs=template_kwargs,
+        continue_final_message=asked[-1].get("role") == "assistant",
+    )
+    return Conversation(given, asked, chat, has_messages)
+
+
+def text_of(message: Message) -> str:
+    content = message.get("content")
+    if isinstance(content, list | tuple):
+        parts = (part.get("text", "") if isinstance(part, Mapping) else part for part in content)
+        return "".join(map(str, parts))
+    return content if isinstance(content, str) else ""
+
+
+def _typed(values: Mapping[str, Any], key: str, kind: Any, wanted: str) -> Any:
+    value = values.get(key)
+    if value is not None and not isinstance(value, kind):
+        raise InputError(f"{key} must be {wanted}, but is {value!r:.80}.", param=key)
+    return value
+
+
+def _check_keys(request: Mapping[Any, Any]) -> None:
+    """Other keys are the caller's own business, unless they look like a mistake."""
+    for key in request.keys() - _KEYS:
+        if key in _MEDIA and request[key]:
+            raise InputError(f"warmturn reads text only. Remove {key} from the request.", param=key)
+        missing = [known for known in _KEYS if known not in request]
+        if close := difflib.get_close_matches(str(key).lower(), missing, 1, 0.85):
+            raise InputError(f"A request has no key {key!r}. Did you mean {close[0]!r}?")
+
+
+def _messages(request: Mapping[str, Any]) -> list[Message]:
+    if request.get("query") is not None or request.get("history"):
+        raise InputError("Give messages, or query and history, not both.", param="messages")
+    messages = _typed(request, "messages", list | tuple, "a list")
+    if not messages or not all(isinstance(message, Mapping) for message in messages):
+        raise InputError(
+            'messages must be a list of one or more {"role", "content"} dicts.', param="messages"
+        )
+    return list(messages)
+
+
+def _query_and_history(request: Mapping[str, Any]) -> list[Message]:
+    query = _typed(request, "query", str, "a string")
+    if query is None:
+        raise InputError('A request needs "query" or "messages".', param="query")
+    messages: list[Message] = []
+    for pair in _typed(request, "history", list | tuple, "a list of [query, reply] pairs") or ():
+        is_pair = isinstance(pair, list | tuple) and len(pair) == 2
+        if not is_pair or not all(isinstance(text, str) for text in pair):
+            raise InputError(
+                f"history is a list of [query, reply] pairs of strings, but holds {pair!r:.80}.",
+                param="history",
+            )
+        messages += [
+            {"role": "user", "content": pair[0]},
+            {"role": "assistant", "content": pair[1]},
+        ]
+    if not query and not (messages and _awaits_observation(messages[-1])):
+        raise InputError("The query is empty. Give some text.", param="query")
+    return [*messages, {"role": "user", "content": query}]
+
+
+def _awaits_observation(message: Message) -> bool:
+    return (
+        message.get("role") == "assistant"
+        and not message.get("tool_calls")
+        and text_of(message).endswith(OBSERVATION)
+    )
+
+
+def _join_observation(messages: list[Message]) -> list[Message]:
+    if len(messages) < 2 or messages[-1].get("role") not in ("user", "tool"):
+        return messages
+    *before, reply, observation = messages
+    if not _awaits_observation(reply):
+        return messages
+    return [*before, {**reply, "content": text_of(reply) + text_of(observation)}]
+
+
+def _pairs(messages: Sequence[Message]) -> list[list[str]]:
+    """Each reply, with all that was said to the model since the one before."""
+    pairs, heard = [], []
+    for message in messages:
+        if message.get("role") == "assistant":
+            pairs.append(["\n".join(heard), text_of(message)])
+            heard.clear()
+        elif message.get("role") not in SYSTEM_ROLES:
+            heard.append(text_of(message))
+    return pairs
+
+
+def _reply(choice: Choice) -> Result:
+    reply: Result = {
+        "response": choice.text,
+        "reasoning": choice.reasoning,
+        "tool_calls": [asdict(call) for call in choice.tool_calls],
+        "finish_reason": choice.finish_reason,
+    }
+    if choice.logprobs is not None and choice.top_logprobs is not None:
+        reply["token_ids"] = choice.token_ids.copy()
+        reply["logprobs"] = choice.logprobs.copy()
+        reply["top_logprobs"] = choice.top_logprobs.copy()
+    if choice.score is not None:
+        reply["score"] = choice.score
+    return reply

@@ -1,0 +1,114 @@
+"""`LLM`: a model in this process, for code that waits for its answers."""
+
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from queue import SimpleQueue
+from typing import Any, Unpack
+
+from warmturn.api.adapters import Name
+from warmturn.api.base import BaseLLM
+from warmturn.api.batch import Batch, Job
+from warmturn.api.collector import Collector
+from warmturn.api.conversation import Result
+from warmturn.api.makers import (
+    ChatOptions,
+    ChatRequest,
+    Configs,
+    GenerateOptions,
+    InferOptions,
+    RawPrompt,
+    RunOptions,
+)
+from warmturn.api.outputs import Output
+from warmturn.engine.messages import Event, Failure, FlushCache
+from warmturn.errors import WarmturnError
+
+
+class LLM(BaseLLM):
+    """Several threads may call it at once; their requests share the engine's steps.
+
+    `config` is one `GenerationConfig`, a list with one for each item, or a function of the index.
+    """
+
+    def generate(
+        self,
+        prompts: Iterable[RawPrompt] | str,
+        config: Configs = None,
+        **options: Unpack[GenerateOptions],
+    ) -> list[Output]:
+        """Continues raw text or token ids. A bad prompt raises before any has run."""
+        return self._collect(*self._whole_call(False, prompts, config, options, False))
+
+    def infer(
+        self,
+        requests: Iterable[ChatRequest] | ChatRequest,
+        config: Configs = None,
+        **options: Unpack[InferOptions],
+    ) -> list[Result]:
+        """Answers conversations: {"query", "history", "system"} or {"messages", "tools"}."""
+        return self._collect(*self._whole_call(True, requests, config, options, False))
+
+    def infer_stream(
+        self,
+        requests: Iterable[ChatRequest] | ChatRequest,
+        config: Configs = None,
+        **options: Unpack[InferOptions],
+    ) -> Generator[list[Result | None]]:
+        """Yields the whole list so far, with None where a request has no text yet."""
+        return self._follow(*self._whole_call(True, requests, config, options, True))
+
+    def generate_each(
+        self, prompts: Iterable[RawPrompt], config: Configs = None, **options: Unpack[RunOptions]
+    ) -> Generator[tuple[int, Output | WarmturnError]]:
+        """Reads prompts as there is room, and yields (index, output or error) as each ends."""
+        return self._each(self._lazy_call(False, prompts, config, options))
+
+    def infer_each(
+        self,
+        requests: Iterable[ChatRequest],
+        config: Configs = None,
+        **options: Unpack[ChatOptions],
+    ) -> Generator[tuple[int, Result | WarmturnError]]:
+        """Reads requests as there is room, and yields (index, result or error) as each ends."""
+        return self._each(self._lazy_call(True, requests, config, options))
+
+    def load_adapter(self, name: str, path: Name) -> str:
+        """Reads a PEFT adapter, in place of any of that name. Returns a hash of its contents."""
+        return self._adapters.load(name, path).fingerprint
+
+    def unload_adapter(self, name: Name) -> None:
+        """Requests that already have the adapter finish with it."""
+        self._adapters.unload(name)
+
+    def flush_cache(self) -> None:
+        """Forgets all that is cached. Running requests keep what they hold."""
+        events: SimpleQueue[list[Event]] = SimpleQueue()
+        self._engine.submit([FlushCache(self._engine.new_id())], events.put)
+        if isinstance(answer := events.get()[0], Failure):
+            raise answer.error()
+
+    def _drive(self, jobs: Iterator[Job[Any]]) -> Generator[list[Job[Any]]]:
+        """Yields the jobs that changed. Closing it aborts those that are left."""
+        events: SimpleQueue[list[Event]] = SimpleQueue()
+        with closing(Batch(self._engine, jobs, self._window, events.put)) as batch:
+            while batch.has_room or batch.running:
+                yield (
+                    batch.submit(batch.prepare()) if batch.has_room else batch.absorb(events.get())
+                )
+
+    def _collect(self, jobs: Iterator[Job[Any]], collector: Collector[Any]) -> list[Any]:
+        with collector.showing(), closing(self._drive(jobs)) as steps:
+            for changed in steps:
+                collector.add(changed)
+        return collector.results
+
+    def _follow(self, jobs: Iterator[Job[Any]], collector: Collector[Any]) -> Generator[list[Any]]:
+        with collector.showing(), closing(self._drive(jobs)) as steps:
+            for changed in steps:
+                if collector.add(changed):
+                    yield collector.results.copy()
+
+    def _each(self, jobs: Iterator[Job[Any]]) -> Generator[tuple[int, Any]]:
+        with closing(self._drive(jobs)) as steps:
+            for changed in steps:
+                yield from (job.outcome() for job in changed if job.done)

@@ -1,0 +1,249 @@
+"""Turns a prompt and a `GenerationConfig` into a request that the engine can trust."""
+
+import hashlib
+import logging
+import operator
+import secrets
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from warmturn.api.config import GenerationConfig, as_config, check_field
+from warmturn.checkpoints.adapter import Adapter
+from warmturn.engine.messages import Request, Sampling
+from warmturn.engine.sampler import MIN_TEMPERATURE
+from warmturn.engine.startup import ModelInfo
+from warmturn.errors import ContextLengthError, InputError
+from warmturn.text import Constraint, Prompt
+
+log = logging.getLogger("warmturn.api")
+
+MAX_PRIORITY = 10**6
+MAX_SCORED_CHOICES = 4096
+
+_FROM_MODEL = (
+    "max_new_tokens",
+    "min_new_tokens",
+    "do_sample",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "num_beams",
+    "length_penalty",
+    "early_stopping",
+)
+_CONSTRAINTS = ("json_schema", "regex", "grammar", "choices")
+_PLAIN: dict[str, type] = {
+    "top_p": float,
+    "min_p": float,
+    "repetition_penalty": float,
+    "presence_penalty": float,
+    "frequency_penalty": float,
+    "length_penalty": float,
+    "n": int,
+    "num_beams": int,
+    "logprobs": int,
+    "prompt_logprobs": int,
+    "skip_special_tokens": bool,
+}
+
+
+class RequestMaker:
+    def __init__(self, info: ModelInfo) -> None:
+        self._info = info
+        self._model_defaults = _model_defaults(info.generation_config)
+
+    def settle(self, config: object, default: GenerationConfig) -> dict[str, Any]:
+        """Each field from the call, or else the default, or else the model's own."""
+        given = as_config(config).given()
+        inherited = as_config(default).given()
+        if not given.keys().isdisjoint(_CONSTRAINTS):
+            inherited = {key: value for key, value in inherited.items() if key not in _CONSTRAINTS}
+        asked = inherited | given
+        values = self._model_defaults | asked
+        if values.get("num_beams", 1) > 1:
+            _check_beams(asked, values)
+        elif "do_sample" not in asked and "temperature" in asked:
+            values["do_sample"] = True
+        if "min_new_tokens" in asked and "max_new_tokens" in asked:
+            _check_minimum(asked["min_new_tokens"], asked["max_new_tokens"])
+        if len(constraints := [name for name in _CONSTRAINTS if name in values]) > 1:
+            raise InputError(f"Set only one of {' and '.join(constraints)}.", param=constraints[1])
+        return values
+
+    def make(
+        self,
+        request_id: int,
+        prompt: object,
+        values: Mapping[str, Any],
+        *,
+        adapter: Adapter | None = None,
+        cache_salt: str | None = None,
+        priority: int = 0,
+        background: bool = False,
+        stream: bool = False,
+    ) -> Request:
+        """`values` come from `settle`. Raises `InputError` for all that the engine would refuse."""
+        chat = prompt if isinstance(prompt, Prompt) else None
+        token_ids = self.token_ids(chat.token_ids if chat else prompt)
+        self.check_length(len(token_ids), min(1, values.get("max_new_tokens", 1)))
+        sampling = self._sampling(values, self._info.max_model_len - len(token_ids))
+        if stream and sampling.num_beams > 1:
+            raise InputError(
+                "Beam search cannot be streamed, as no token is sure until it ends. "
+                "Set num_beams to 1, or do not stream.",
+                param="num_beams",
+            )
+        if type(priority) is not int or abs(priority) > MAX_PRIORITY:
+            raise InputError(
+                f"priority must be a whole number within ±{MAX_PRIORITY:,}, but is {priority!r}.",
+                param="priority",
+            )
+        choice_ids = self._choice_ids(values, chat, len(token_ids))
+        constraint = {name: values[name] for name in _CONSTRAINTS if name in values}
+        request = Request(
+            id=request_id,
+            token_ids=token_ids,
+            sampling=sampling,
+            boundaries=chat.boundaries if chat else (),
+            reply=chat.reply if chat else None,
+            constraint=Constraint(**constraint) if constraint and not choice_ids else None,
+            choice_ids=choice_ids,
+            adapter=adapter,
+            root=self.root(adapter, cache_salt),
+            priority=priority,
+            background=background,
+            stream=stream,
+        )
+        self._info.grammars.of(request)
+        return request
+
+    def is_slow(self, prompt: object, values: Mapping[str, Any]) -> bool:
+        """Whether `make` has to tokenise or compile."""
+        has_tools = isinstance(prompt, Prompt) and bool(prompt.reply.tools)
+        return isinstance(prompt, str) or has_tools or not values.keys().isdisjoint(_CONSTRAINTS)
+
+    def root(self, adapter: Adapter | None, cache_salt: str | None) -> bytes:
+        if not isinstance(cache_salt, str | None):
+            raise InputError("cache_salt must be a string.", param="cache_salt")
+        parts = (self._info.numerics_id, adapter and adapter.fingerprint, cache_salt)
+        return hashlib.sha256(ascii(parts).encode()).digest()
+
+    def token_ids(self, prompt: Any) -> list[int]:
+        """A list of our own, so that the caller's may change."""
+        if isinstance(prompt, str):
+            prompt = self._info.text.tokenizer.encode(prompt) if prompt else []
+        try:
+            if isinstance(prompt, bytes | Mapping | set):
+                raise TypeError
+            token_ids = list(map(operator.index, prompt))
+        except TypeError:
+            raise InputError(
+                f"A prompt is a string or a list of token ids, but this is {prompt!r:.80}. "
+                "Conversations go to infer.",
+                param="prompt",
+            ) from None
+        if not token_ids:
+            raise InputError("The prompt is empty. Give at least one token.", param="prompt")
+        self._check_tokens("prompt", token_ids)
+        return token_ids
+
+    def check_length(self, prompt_tokens: int, reply_tokens: int) -> None:
+        if prompt_tokens + reply_tokens > (limit := self._info.max_model_len):
+            raise ContextLengthError(
+                f"prompt is too long: {prompt_tokens} tokens > {limit - reply_tokens} maximum, "
+                f"as the context of {limit} tokens (max_model_len) holds the reply too. "
+                "Shorten it, or run with a longer context.",
+                param="prompt",
+            )
+
+    def _check_tokens(self, name: str, token_ids: Iterable[int]) -> None:
+        size = self._info.vocab_size
+        for token in (min(token_ids, default=0), max(token_ids, default=0)):
+            if not 0 <= token < size:
+                raise InputError(
+                    f"Token id {token} in {name} is out of range: use 0 to {size - 1}.", param=name
+                )
+
+    def _sampling(self, values: Mapping[str, Any], room: int) -> Sampling:
+        temperature = float(values.get("temperature", 1) if values.get("do_sample", True) else 0)
+        stop = values.get("stop", ())
+        stop_token_ids = frozenset(map(int, values.get("stop_token_ids", ())))
+        biases = {int(token): float(bias) for token, bias in values.get("logit_bias", {}).items()}
+        self._check_tokens("stop_token_ids", stop_token_ids)
+        self._check_tokens("logit_bias", biases)
+        if not values.get("ignore_eos"):
+            stop_token_ids |= self._info.end_token_ids
+        return Sampling(
+            max_new_tokens=min(room, int(values.get("max_new_tokens", room))),
+            min_new_tokens=int(values.get("min_new_tokens", 0)),
+            temperature=temperature if temperature >= MIN_TEMPERATURE else 0.0,
+            top_k=max(0, int(values.get("top_k", 0))),
+            logit_bias=biases,
+            seed=int(values["seed"]) % 2**64 if "seed" in values else secrets.randbits(64),
+            early_stopping=values.get("early_stopping", False),
+            stop=(stop,) if isinstance(stop, str) else tuple(stop),
+            stop_token_ids=stop_token_ids,
+            keep_stop=values.get("include_stop_str_in_output", False),
+            **{name: kind(values[name]) for name, kind in _PLAIN.items() if name in values},
+        )
+
+    def _choice_ids(
+        self, values: Mapping[str, Any], chat: Prompt | None, prompt_tokens: int
+    ) -> dict[str, list[int]] | None:
+        """None where the reply need not begin with the choice: a grammar then enforces it."""
+        choices = values.get("choices")
+        if not choices or values.get("max_new_tokens") == 0:
+            return None
+        if chat and (chat.reply.may_reason or chat.reply.tools):
+            return None
+        if len(choices) > MAX_SCORED_CHOICES:
+            raise InputError(
+                f"There are {len(choices):,} choices, and the limit is {MAX_SCORED_CHOICES:,}. "
+                "Use a regex instead.",
+                param="choices",
+            )
+        choice_ids = self._info.text.choice_ids(choices)
+        for choice, token_ids in zip(choices, choice_ids, strict=True):
+            if not token_ids:
+                raise InputError(f"The choice {choice!r} has no tokens.", param="choices")
+            self._check_tokens("choices", token_ids)
+        self.check_length(prompt_tokens, max(map(len, choice_ids)))
+        return dict(zip(choices, choice_ids, strict=True))
+
+
+def _model_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = {}
+    for name in _FROM_MODEL:
+        if (value := generation_config.get(name)) is not None:
+            try:
+                check_field(name, value)
+                defaults[name] = value
+            except InputError as error:
+                log.warning("Ignoring a value in the model's generation_config.json: %s", error)
+    return defaults
+
+
+def _check_beams(asked: Mapping[str, Any], values: Mapping[str, Any]) -> None:
+    if asked.get("do_sample"):
+        raise InputError(
+            "Beam search does not sample. Set do_sample to False, or num_beams to 1.",
+            param="do_sample",
+        )
+    if values.get("n", 1) > values["num_beams"]:
+        raise InputError(
+            f"n is {values['n']}, but {values['num_beams']} beams give no more replies than that. "
+            "Lower n or raise num_beams.",
+            param="n",
+        )
+
+
+def _check_minimum(least: int, most: int) -> None:
+    if least > most:
+        raise InputError(
+            f"min_new_tokens ({least}) is more than max_new_tokens ({most}). Lower it.",
+            param="min_new_tokens",
+        )

@@ -1,0 +1,79 @@
+"""One request's deltas, for asyncio code."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from typing import Self
+
+from warmturn.engine.messages import Abort, Delta, Event, Failure, Progress, Request
+from warmturn.engine.thread import Engine
+
+
+class Stream:
+    """Iterate it for `Delta`s; cancelling a wait loses none. Leaving its `with` block aborts it."""
+
+    def __init__(self, engine: Engine, request: Request) -> None:
+        self.prompt_tokens = len(request.token_ids)
+        self.computed_tokens = 0  # Of the prompt, cached ones included.
+        self.cached_tokens = 0
+        self.ended = False  # In the engine: deltas may still wait to be read.
+        self._engine = engine
+        self._id = request.id
+        self._unread: deque[Delta | Failure] = deque()
+        self._arrived = asyncio.Event()
+
+    def abort(self) -> None:
+        """Each open choice then ends with the reason "abort"."""
+        if not self.ended:
+            self._engine.tell(Abort([self._id]))
+
+    close = abort
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.abort()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Delta:
+        while not self._unread:
+            if self.ended:
+                raise StopAsyncIteration
+            self._arrived.clear()
+            await self._arrived.wait()
+        event = self._unread.popleft()
+        if isinstance(event, Failure):
+            raise event.error()
+        return event
+
+    def receive(self, event: Event) -> bool:
+        """Returns whether it was the last."""
+        if isinstance(event, Progress):
+            self.computed_tokens = max(self.computed_tokens, event.computed_tokens)
+            self.cached_tokens = event.cached_tokens
+        elif isinstance(event, Delta | Failure):
+            if isinstance(event, Delta):
+                self.computed_tokens, self.cached_tokens = self.prompt_tokens, event.cached_tokens
+            self.ended = isinstance(event, Failure) or event.last
+            self._unread.append(event)
+            self._arrived.set()
+        return self.ended
+
+
+class Router:
+    """The sink of all the streams of one event loop, which it wakes once a step."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self.receivers: dict[int, Callable[[Event], bool]] = {}
+
+    def __call__(self, events: list[Event]) -> None:
+        self.loop.call_soon_threadsafe(self._route, events)
+
+    def _route(self, events: list[Event]) -> None:
+        for event in events:
+            if self.receivers[event.request_id](event):
+                del self.receivers[event.request_id]

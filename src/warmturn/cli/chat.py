@@ -1,0 +1,193 @@
+"""`warmturn chat`: a conversation in the terminal."""
+
+import asyncio
+import re
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from warmturn.cli.shared import (
+    DEFAULT_ENGINE,
+    DEFAULT_MODEL,
+    EngineFlags,
+    first_delta,
+    loading,
+    stderr,
+)
+from warmturn.errors import InputError
+
+if TYPE_CHECKING:
+    from warmturn import AsyncLLM
+    from warmturn.api.stream import Stream
+    from warmturn.engine.messages import Finish
+    from warmturn.text import Prompt
+
+HELP = (
+    "/clear starts again, /exit or Ctrl-D leaves, and Ctrl-C stops a reply. "
+    "End a line with \\ to go on in the next."
+)
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def chat(
+    model: str = DEFAULT_MODEL,
+    *,
+    system: str | None = None,
+    max_new_tokens: int | None = None,
+    temperature: float | None = None,
+    top_p: float | None = None,
+    seed: int | None = None,
+    adapter: str | None = None,
+    chat_template: str | None = None,
+    thinking: bool | None = None,
+    engine: EngineFlags = DEFAULT_ENGINE,
+) -> None:
+    """Talk to a model in the terminal. Piped input is read as one message a line.
+
+    Parameters
+    ----------
+    model
+        A hub name, a folder or a GGUF file.
+    system
+        The system prompt.
+    max_new_tokens
+        The longest reply. By default, all the context that is left.
+    temperature
+        0 always takes the likeliest token. By default, the model's own setting.
+    top_p
+        Draw only from the likeliest tokens that make up this share.
+    seed
+        Makes the replies repeatable.
+    adapter
+        The path or hub name of a PEFT adapter, or a name from --lora-modules.
+    chat_template
+        Jinja source, a file, or the name of a built-in template, in place of the model's.
+    thinking
+        Whether a reasoning model thinks before it answers.
+    """
+    from warmturn import AsyncLLM, GenerationConfig
+
+    config = GenerationConfig(
+        max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, seed=seed
+    )
+    with loading(engine) as keywords:
+        llm = AsyncLLM(model, generation_config=config, chat_template=chat_template, **keywords)
+    if adapter is not None and adapter not in llm.adapters:
+        asyncio.run(llm.load_adapter(adapter, adapter))
+    session = Session(llm, system, adapter, thinking)
+    session.prompt("Hello")  # A model with no template is refused before anything is typed.
+    interactive = sys.stdin.isatty()
+    for line in _lines(interactive):
+        if line in ("/exit", "/quit", "/bye"):
+            break
+        if line == "/clear":
+            session.messages.clear()
+        elif line == "/help":
+            stderr.print(HELP, style="dim")
+        elif line:
+            _turn(session, line, interactive)
+
+
+@dataclass
+class Session:
+    llm: "AsyncLLM"
+    system: str | None
+    adapter: str | None
+    thinking: bool | None
+    messages: list[dict[str, Any]] = field(default_factory=list)
+
+    def prompt(self, line: str) -> "Prompt":
+        """Forgets the oldest turns once they leave less than a quarter of the context."""
+        from warmturn.text import Chat
+
+        opening = [{"role": "system", "content": self.system}] if self.system else []
+        context, kept = self.llm.max_model_len, self.messages
+
+        def encode() -> "Prompt":
+            messages = [*opening, *kept, {"role": "user", "content": line}]
+            return self.llm.text.encode_chat(Chat(messages, thinking=self.thinking))
+
+        prompt = encode()
+        if len(prompt.token_ids) > context * 0.75:
+            # Down to half at once, since each cut makes the whole prompt new to the cache.
+            while kept and len(prompt.token_ids) > context * 0.5:
+                kept = kept[2:]
+                prompt = encode()
+        if (dropped := len(self.messages) - len(kept)) and len(prompt.token_ids) < context:
+            stderr.print(
+                f"The context is full. Oldest turns forgotten: {dropped // 2}.", style="dim"
+            )
+            self.messages = kept
+        return prompt
+
+    async def answer(self, line: str) -> None:
+        with await self.llm.submit(self.prompt(line), adapter=self.adapter) as stream:
+            reply = {"role": "assistant", "content": ""}
+            self.messages += [{"role": "user", "content": line}, reply]
+            finish, seconds = await _show(stream, reply)
+        rate = f", {(finish.output_tokens - 1) / seconds:.1f} a second" if seconds > 0.05 else ""
+        stderr.print(
+            f"{finish.output_tokens:,} tokens{rate}; "
+            f"{stream.cached_tokens:,} of {stream.prompt_tokens:,} prompt tokens cached"
+            + ("; cut at the length limit" if finish.reason == "length" else ""),
+            style="dim",
+        )
+
+
+async def _show(stream: "Stream", reply: dict[str, str]) -> tuple["Finish", float]:
+    """Prints the reply and keeps `reply` up to date, so that an interrupted one is remembered."""
+    from warmturn.text import ReasoningDelta, TextDelta
+
+    delta = await first_delta(stream)
+    start, reasoned = time.monotonic(), False
+    while True:
+        for event in delta.events:
+            if isinstance(event, ReasoningDelta):
+                stderr.print(_CONTROLS.sub("", event.text), style="dim", end="")
+                reasoned = True
+            elif isinstance(event, TextDelta):
+                if reasoned and not reply["content"]:
+                    stderr.print()
+                reply["content"] += event.text
+                shown = _CONTROLS.sub("", event.text) if sys.stdout.isatty() else event.text
+                print(shown, end="", flush=True)
+        if delta.finish:
+            print(flush=True)
+            return delta.finish, time.monotonic() - start
+        delta = await anext(stream)
+
+
+def _turn(session: Session, line: str, interactive: bool) -> None:
+    try:
+        asyncio.run(session.answer(line))
+    except (KeyboardInterrupt, InputError) as error:
+        if not interactive:
+            raise
+        stderr.print(f"error: {error}" if isinstance(error, InputError) else "")
+
+
+def _lines(interactive: bool) -> Iterator[str]:
+    if not interactive:
+        for raw in sys.stdin.buffer:
+            yield raw.decode("utf-8-sig", errors="replace").strip()
+        return
+    with suppress(ImportError):
+        import readline  # noqa: F401 - importing it gives input() editing and history.
+    stderr.print(HELP, style="dim")
+    with suppress(EOFError):
+        while True:
+            lines = [_ask(">>> ")]
+            while lines[-1].endswith("\\"):
+                lines[-1:] = [lines[-1][:-1], _ask("... ")]
+            yield "\n".join(lines).strip()
+    stderr.print()
+
+
+def _ask(sign: str) -> str:
+    if sys.stdout.isatty():
+        return input(sign)
+    stderr.print(sign, end="")
+    return input()

@@ -1,0 +1,35 @@
+"""Compiled grammars, kept so that callers compile them and the engine thread only copies them."""
+
+import threading
+
+from warmturn.engine.messages import Request
+from warmturn.text import Grammar, TextModel
+
+_KEPT = 64
+
+
+class Grammars:
+    """Safe to use from any thread. What it returns is shared: fork it before advancing it."""
+
+    def __init__(self, text: TextModel, end_token_ids: frozenset[int]) -> None:
+        self._text = text
+        self._end_token_ids = end_token_ids
+        self._compiled: dict[str, Grammar | None] = {}
+        self._lock = threading.Lock()
+
+    def of(self, request: Request) -> Grammar | None:
+        """Raises `InputError` for a constraint that does not compile."""
+        constraint, reply = request.constraint, request.reply
+        if constraint is None and (reply is None or not reply.tools):
+            return None
+        key = repr((constraint, reply))
+        with self._lock:
+            if key in self._compiled:
+                grammar = self._compiled[key] = self._compiled.pop(key)
+                return grammar
+        grammar = self._text.grammar(constraint, reply, self._end_token_ids)
+        with self._lock:
+            self._compiled[key] = grammar
+            if len(self._compiled) > _KEPT:
+                del self._compiled[next(iter(self._compiled))]
+        return grammar

@@ -1,0 +1,72 @@
+"""The memory and the processors that this process may really use, inside a container too."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path("/")
+
+
+def available_memory(root: Path = ROOT) -> int:
+    """Bytes that can be taken without swapping or being killed. File cache counts as free."""
+    free = _table(root / "proc/meminfo").get("MemAvailable:")
+    if free is None:  # Not Linux: assume that half the memory is in use.
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    limits = [free * 1024]
+    for folder in _cgroups(root, "memory"):
+        limit = _numbers(folder, "memory.max", "memory.high", "memory.limit_in_bytes")
+        used = _numbers(folder, "memory.current", "memory.usage_in_bytes")
+        if limit and used:
+            stat = _table(folder / "memory.stat")
+            cache = sum(
+                stat.get(f"total_{key}", stat.get(key, 0))
+                for key in ("active_file", "inactive_file")
+            )
+            limits.append(min(limit) - max(0, used[0] - cache))
+    return max(0, min(limits))
+
+
+def available_threads(root: Path = ROOT) -> int:
+    """One for each physical core that the affinity allows, up to the CPU quota."""
+    if hasattr(os, "sched_getaffinity"):
+        cpus = os.sched_getaffinity(0)
+    else:
+        cpus = set(range(os.cpu_count() or 1))
+    topology = root / "sys/devices/system/cpu"
+    cores = {_read(topology / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus}
+    # A second thread on a core adds little, but on the smallest machines it is all there is.
+    limits = [len(cores) if len(cpus) > 4 else len(cpus)]
+    for folder in _cgroups(root, "cpu"):
+        quota = _numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        if len(quota) == 2:
+            limits.append(math.floor(quota[0] / quota[1] + 0.5))
+    return max(1, min(limits))
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of our control group and all above it, in version 2 and in version 1."""
+    mount = root / "sys/fs/cgroup"
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            for folder in (group, *group.parents):
+                yield mount / (controller if controllers else "") / folder
+
+
+def _numbers(folder: Path, *names: str) -> list[int]:
+    """The numbers in these files. "max" and -1, which mean no limit, are left out."""
+    return [int(word) for name in names for word in _read(folder / name).split() if word.isdigit()]
+
+
+def _table(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in _read(path).splitlines())
+    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,54 @@
+"""Runs a scheduler's step on a backend."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+
+from warmturn import core
+from warmturn.backends.base import MAX_LOGIT_ROWS, NO_ADAPTER, Backend, Span
+from warmturn.checkpoints.adapter import Adapter
+from warmturn.engine.sampler import Row
+
+
+class Runner:
+    def __init__(self, backend: Backend, max_loras: int) -> None:
+        self._backend = backend
+        self._free_slots = list(range(max_loras))
+        self._slots: dict[Hashable, int] = {}  # By fingerprint, least recently used first.
+
+    def forward(self, step: core.Step, adapters: Mapping[Hashable, Adapter]) -> None:
+        """`adapters` are those of the step's requests, at most `max_loras`."""
+        if adapters:
+            self._seat(adapters)
+        for copy in step.copies:
+            self._backend.copy_block(*copy)
+        if step.chunks:
+            slot = self._slots.get
+            spans = [
+                Span(
+                    chunk.start, chunk.count, chunk.tables, slot(chunk.request.adapter, NO_ADAPTER)
+                )
+                for chunk in step.chunks
+            ]
+            self._backend.forward(step.token_ids(), spans)
+
+    def logits(self, rows: Sequence[int]) -> Iterator[Row]:
+        """Each row of the last step's logits. One is valid until the next is asked for."""
+        for start in range(0, len(rows), MAX_LOGIT_ROWS):
+            yield from self._backend.logits(rows[start : start + MAX_LOGIT_ROWS])
+
+    def drop_adapter(self, fingerprint: str) -> None:
+        if (slot := self._slots.pop(fingerprint, None)) is not None:
+            self._backend.set_adapter(slot, None)
+            self._free_slots.append(slot)
+
+    def close(self) -> None:
+        self._backend.close()
+
+    def _seat(self, adapters: Mapping[Hashable, Adapter]) -> None:
+        for key in adapters.keys() & self._slots.keys():
+            self._slots[key] = self._slots.pop(key)
+        for key, adapter in adapters.items():
+            if key not in self._slots:
+                free = self._free_slots
+                slot = free.pop() if free else self._slots.pop(next(iter(self._slots)))
+                self._backend.set_adapter(slot, adapter)
+                self._slots[key] = slot

@@ -1,0 +1,44 @@
+"""The usual way to reply: a token at a time, greedily or by chance, for each of n choices."""
+
+from warmturn import core
+from warmturn.engine import sampler
+from warmturn.engine.choice import Choice
+from warmturn.engine.generation import Generation, peak_of
+from warmturn.engine.sampler import Row
+from warmturn.engine.shaping import Shaper
+
+
+class Sampled(Generation[tuple[Choice, Shaper | None]]):
+    def _first_state(self) -> tuple[Choice, Shaper | None]:
+        return self._choice(0), Shaper.if_needed(self.request, self.context.grammars)
+
+    def _begun(self) -> list[Choice]:
+        return [choice for choice, _ in self.sequences.values()]
+
+    def take(self, sequence: core.Request, row: Row) -> None:
+        if not sequence.output:
+            shaper = self.sequences[sequence][1]
+            for index in range(1, self.request.sampling.n):
+                state = self._choice(index), shaper.fork() if shaper else None
+                self._extend(self._fork(sequence, state), row)
+        self._extend(sequence, row)
+
+    def _extend(self, sequence: core.Request, row: Row) -> None:
+        sampling = self.request.sampling
+        choice, shaper = self.sequences[sequence]
+        shaped = shaper.apply(row.copy()) if shaper else row
+        token = int(shaped.argmax())
+        peak = peak_of(shaped, token)
+        if sampling.temperature:
+            chance = sampler.uniform(sampling.seed, choice.index, len(sequence.tokens))
+            token = sampler.draw(shaped, peak, sampling, chance)
+        wanted = sampling.logprobs
+        logprobs = None if wanted is None else sampler.logprobs(row, [token], wanted)[0]
+        if shaper and token not in sampling.stop_token_ids:
+            shaper.advance(token)
+        choice.push(token, logprobs, shaper is not None and shaper.complete)
+        self.context.scheduler.append(sequence, token, stop=choice.finish is not None)
+        if choice.finish:
+            self._release(sequence)
+        if choice.finish or self.request.stream:
+            self._send(choice)

@@ -1,0 +1,141 @@
+"""From a model's name to a running engine. All that can be refused is, before weights download."""
+
+import hashlib
+import json
+import logging
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from warmturn import core
+from warmturn.backends.base import Backend
+from warmturn.backends.settings import BackendSettings
+from warmturn.checkpoints import Checkpoint, open_checkpoint
+from warmturn.engine import machine
+from warmturn.engine.generation import Context
+from warmturn.engine.grammars import Grammars
+from warmturn.engine.observer import LoadObserver
+from warmturn.engine.options import EngineOptions
+from warmturn.engine.runner import Runner
+from warmturn.engine.sizing import Sizes, choose_sizes
+from warmturn.engine.stepper import Stepper
+from warmturn.models import build_model
+from warmturn.models.model import Model
+from warmturn.text import TextModel
+
+log = logging.getLogger("warmturn.engine")
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What callers need to know to make requests. Safe to use from any thread."""
+
+    text: TextModel
+    grammars: Grammars
+    generation_config: dict[str, Any]
+    end_token_ids: frozenset[int]
+    modules: dict[str, tuple[int, int]]
+    vocab_size: int
+    max_model_len: int
+    threads: int
+    numerics: dict[str, str]
+    numerics_id: str
+
+
+def load(
+    name: str | os.PathLike[str],
+    options: EngineOptions,
+    chat_template: str | None,
+    observer: LoadObserver,
+) -> tuple[Stepper, ModelInfo]:
+    checkpoint = open_checkpoint(
+        name,
+        revision=options.revision,
+        on_progress=lambda _, done, total: observer.download(done, total),
+    )
+    settings = BackendSettings(
+        device=options.device,
+        dtype=options.dtype,
+        quantization=options.quantization,
+        threads=options.threads or machine.available_threads(),
+        max_num_batched_tokens=options.max_num_batched_tokens,
+        max_loras=options.max_loras,
+        max_lora_rank=options.max_lora_rank,
+        on_load=observer.load,
+    )
+    remote = checkpoint.download_bytes > 0
+    model = build_model(checkpoint.preview() if remote else checkpoint, options.max_model_len)
+    text = TextModel.from_checkpoint(checkpoint, chat_template=chat_template)
+    generation_config = checkpoint.read_json("generation_config.json")
+    backend = _backend(options, model, settings)
+    try:
+        sizes = _sizes(options, model, backend)
+        log.info(sizes.summary)
+        observer.note(sizes.summary)
+        if remote:
+            backend.close()
+            checkpoint.download()
+            model = build_model(checkpoint, options.max_model_len)
+            backend = _backend(options, model, settings)
+        backend.load(sizes.num_blocks)
+        numerics = {"model": checkpoint.fingerprint(), "rope": model.rope_id, **backend.numerics()}
+    except BaseException:
+        backend.close()
+        raise
+    end_token_ids = _end_token_ids(checkpoint, generation_config, text, model.vocab_size)
+    info = ModelInfo(
+        text=text,
+        grammars=Grammars(text, end_token_ids),
+        generation_config=generation_config,
+        end_token_ids=end_token_ids,
+        modules=model.modules,
+        vocab_size=model.vocab_size,
+        max_model_len=sizes.max_model_len,
+        threads=settings.threads,
+        numerics=numerics,
+        numerics_id=_hash([numerics, checkpoint.config]),
+    )
+    context = Context(_scheduler(options, model, sizes), text, info.grammars)
+    return Stepper(context, Runner(backend, options.max_loras)), info
+
+
+def _backend(options: EngineOptions, model: Model, settings: BackendSettings) -> Backend:
+    if options.backend == "native":
+        from warmturn.backends.native import NativeBackend
+
+        return NativeBackend(model, settings)
+    from warmturn.backends.torch import TorchBackend
+
+    return TorchBackend(model, settings)
+
+
+def _sizes(options: EngineOptions, model: Model, backend: Backend) -> Sizes:
+    on_device = getattr(backend, "device_memory", lambda: None)()
+    available = on_device[0] if on_device else machine.available_memory()
+    return choose_sizes(options, model.groups, model.max_positions, backend.footprint, available)
+
+
+def _scheduler(options: EngineOptions, model: Model, sizes: Sizes) -> core.Scheduler:
+    limits = core.Limits(
+        sizes.num_blocks,
+        model.groups,
+        max_num_seqs=options.max_num_seqs,
+        max_num_batched_tokens=options.max_num_batched_tokens,
+        max_loras=max(1, options.max_loras),
+        enable_prefix_caching=options.enable_prefix_caching,
+    )
+    return core.Scheduler(limits)
+
+
+def _end_token_ids(
+    checkpoint: Checkpoint, generation_config: dict[str, Any], text: TextModel, vocab_size: int
+) -> frozenset[int]:
+    ids = list(text.end_token_ids)
+    for config in (generation_config, checkpoint.config):
+        listed = config.get("eos_token_id")
+        ids += listed if isinstance(listed, list) else [listed]
+    return frozenset(token for token in ids if type(token) is int and 0 <= token < vocab_size)
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]

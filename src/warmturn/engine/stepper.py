@@ -1,0 +1,138 @@
+"""The engine without its thread: it obeys commands, and each step leaves events in the outbox."""
+
+import logging
+from collections.abc import Hashable
+from typing import Any
+
+from warmturn import core
+from warmturn.checkpoints.adapter import Adapter
+from warmturn.engine import messages
+from warmturn.engine.beams import BeamSearch
+from warmturn.engine.generation import Context, Generation
+from warmturn.engine.runner import Runner
+from warmturn.engine.sampled import Sampled
+from warmturn.engine.scoring import Scoring
+from warmturn.errors import WarmturnError
+
+log = logging.getLogger("warmturn.engine")
+
+
+class Stepper:
+    def __init__(self, context: Context, runner: Runner) -> None:
+        self.context = context
+        self.runner = runner
+        self._steps = 0
+        self._output_tokens = 0
+
+    def obey(self, command: messages.Command, now: float) -> None:
+        match command:
+            case messages.Request():
+                self._start(command, now)
+            case messages.Abort(request_ids):
+                for request_id in request_ids:
+                    if generation := self.context.live.get(request_id):
+                        generation.end("abort")
+            case messages.DropAdapter(fingerprint):
+                self.runner.drop_adapter(fingerprint)
+            case messages.Query(query_id):
+                self.context.outbox.append(messages.Answer(query_id, self._answer(command)))
+
+    def step(self) -> bool:
+        """Returns False if there was nothing to run."""
+        scheduler = self.context.scheduler
+        step = scheduler.schedule()
+        if step is None:
+            return False
+        self.runner.forward(step, self._adapters(step))
+        sampling = []
+        for chunk in scheduler.commit(step):
+            generation = self.context.owners.get(chunk.request)
+            if generation and generation.request.sampling.prompt_logprobs is not None:
+                self._score_prompt(generation, chunk)
+            if chunk.samples:
+                sampling.append(chunk)
+            elif generation and chunk.request in generation.sequences:
+                generation.computed(chunk.request)
+        self._sample(sampling)
+        self._steps += 1
+        return True
+
+    def stats(self) -> messages.Stats:
+        stats = self.context.scheduler.stats()
+        return messages.Stats(
+            running=stats.running,
+            waiting=stats.waiting,
+            preempted=stats.preempted,
+            waiting_uncached_tokens=stats.waiting_tokens,
+            kv_total_tokens=stats.capacity_tokens,
+            kv_used_tokens=stats.used_tokens,
+            kv_cached_tokens=stats.cached_tokens,
+            steps=self._steps,
+            preemptions=stats.preemptions,
+            prompt_tokens=stats.prompt_tokens,
+            cached_tokens=stats.hit_tokens,
+            output_tokens=self._output_tokens,
+        )
+
+    def _start(self, request: messages.Request, now: float) -> None:
+        generation: Generation[Any]
+        if request.choice_ids:
+            generation = Scoring(request, self.context)
+        elif request.sampling.num_beams > 1:
+            generation = BeamSearch(request, self.context)
+        else:
+            generation = Sampled(request, self.context)
+        try:
+            generation.start(now)
+        except Exception as error:
+            _fail(generation, error)
+
+    def _answer(self, query: messages.Query) -> object:
+        cache = self.context.scheduler.cache
+        match query:
+            case messages.CachedLength(_, token_ids, root):
+                return cache.resident(core.TokenArray(token_ids), root)
+            case messages.FindDivergence(_, token_ids, root):
+                return cache.divergence(core.TokenArray(token_ids), root)
+            case messages.Evict(_, token_ids, root):
+                return cache.evict(core.TokenArray(token_ids), root)
+            case messages.FlushCache():
+                cache.flush()
+        return None
+
+    def _adapters(self, step: core.Step) -> dict[Hashable, Adapter]:
+        owners = self.context.owners
+        return {
+            chunk.request.adapter: adapter
+            for chunk in step.chunks
+            if (adapter := owners[chunk.request].request.adapter)
+        }
+
+    def _score_prompt(self, generation: Generation[Any], chunk: core.Chunk) -> None:
+        """Position p scores token p + 1. A chunk run again after preemption is not scored again."""
+        first = max(chunk.start, len(generation.prompt_logprobs))
+        stop = min(chunk.start + chunk.count, len(generation.request.token_ids) - 1)
+        shift = chunk.row - chunk.start
+        for row in self.runner.logits(range(first + shift, stop + shift)):
+            try:
+                generation.score_prompt(row)
+            except Exception as error:
+                _fail(generation, error)
+                return
+
+    def _sample(self, chunks: list[core.Chunk]) -> None:
+        rows = self.runner.logits([chunk.row + chunk.count - 1 for chunk in chunks])
+        for chunk, row in zip(chunks, rows, strict=True):
+            if generation := self.context.owners.get(chunk.request):
+                try:
+                    generation.take(chunk.request, row)
+                except Exception as error:
+                    _fail(generation, error)
+        self._output_tokens += len(chunks)
+
+
+def _fail(generation: Generation[Any], error: Exception) -> None:
+    """Whatever goes wrong with one request ends that one alone."""
+    if not isinstance(error, WarmturnError):
+        log.error("Request %d failed", generation.request.id, exc_info=error)
+    generation.fail(error)

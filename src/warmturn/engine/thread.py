@@ -1,0 +1,116 @@
+"""The engine's thread, and the handle through which all other threads reach it."""
+
+import itertools
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+
+from warmturn.engine.messages import (
+    Abort,
+    Command,
+    Delta,
+    Event,
+    Failure,
+    Progress,
+    Query,
+    Request,
+    Stop,
+)
+from warmturn.engine.stepper import Stepper
+from warmturn.errors import EngineError
+
+log = logging.getLogger("warmturn.engine")
+
+Sink = Callable[[list[Event]], object]
+"""Takes one step's events, on the engine's thread, and must not block."""
+
+
+class Engine:
+    def __init__(self, stepper: Stepper) -> None:
+        self.stats = stepper.stats()
+        self._inbox: SimpleQueue[Sequence[Command]] = SimpleQueue()
+        self._sinks: dict[int, Sink] = {}
+        self._ids = itertools.count()
+        self._end: str | None = None  # Why the engine no longer runs.
+        self._lock = threading.Lock()  # Keeps a request from slipping in as the engine ends.
+        # A daemon, or the interpreter would wait for it before it ran the code that closes it.
+        self._thread = threading.Thread(
+            target=self._run, args=(stepper,), name="warmturn-engine", daemon=True
+        )
+        self._thread.start()
+
+    @property
+    def alive(self) -> bool:
+        return self._end is None and self._thread.is_alive()
+
+    def new_id(self) -> int:
+        return next(self._ids)
+
+    def submit(self, commands: Sequence[Request | Query], sink: Sink) -> None:
+        """They all arrive before the same step. The sink hears of each one's end exactly once."""
+        with self._lock:
+            if not self.alive:
+                raise EngineError(
+                    self._end or "The engine did not survive a fork. Start it in the new process."
+                )
+            for command in commands:
+                self._sinks[command.id] = sink
+            self._inbox.put(commands)
+
+    def tell(self, command: Command) -> None:
+        """Sends a command that has no answer of its own. It never blocks or raises."""
+        if self._end is None:
+            self._inbox.put([command])
+
+    def close(self) -> None:
+        """Ends open requests with an error, and waits until the model's memory is given back."""
+        self.tell(Stop())
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _run(self, stepper: Stepper) -> None:
+        end = "The engine has been closed."
+        try:
+            self._serve(stepper)
+        except BaseException as error:
+            log.exception("The engine died")
+            end = f"The engine died ({type(error).__name__}: {error}). Start it again."
+        with self._lock:
+            self._end = end
+        self._deliver([Failure(request_id, end, "engine") for request_id in self._sinks])
+        stepper.runner.close()
+
+    def _serve(self, stepper: Stepper) -> None:
+        inbox = self._inbox
+        busy = False
+        while True:
+            if not busy or not inbox.empty():
+                # Only what has come by now, so that a flood of commands cannot hold up the steps.
+                for _ in range(max(1, inbox.qsize())):
+                    for command in inbox.get():
+                        if isinstance(command, Stop):
+                            return
+                        stepper.obey(command, time.monotonic())
+                self._publish(stepper)
+            busy = stepper.step()
+            self._publish(stepper)
+
+    def _publish(self, stepper: Stepper) -> None:
+        self.stats = stepper.stats()
+        if events := stepper.context.outbox:
+            stepper.context.outbox = []
+            self._deliver(events)
+
+    def _deliver(self, events: list[Event]) -> None:
+        batches: dict[Sink, list[Event]] = {}
+        for event in events:
+            batches.setdefault(self._sinks[event.request_id], []).append(event)
+            if event.last if isinstance(event, Delta) else not isinstance(event, Progress):
+                del self._sinks[event.request_id]
+        for sink, batch in batches.items():
+            try:
+                sink(batch)
+            except RuntimeError:  # Its event loop has closed, so no one is listening.
+                self.tell(Abort([event.request_id for event in batch]))
