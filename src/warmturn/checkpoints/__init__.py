@@ -1,11 +1,14 @@
 """Finding, fetching and reading model files."""
 
 import os
+from functools import partial
 
 from warmturn.checkpoints.adapter import Adapter
 from warmturn.checkpoints.base import Checkpoint
 from warmturn.checkpoints.files import Progress, Source
 from warmturn.checkpoints.folder import FolderCheckpoint
+from warmturn.checkpoints.gguf.checkpoint import GgufCheckpoint
+from warmturn.checkpoints.gguf.choice import choose_files
 from warmturn.checkpoints.locate import locate
 from warmturn.checkpoints.peft import read_adapter
 
@@ -22,7 +25,8 @@ def open_checkpoint(
 
     Only settings and tensor headers are read: `Checkpoint.download` fetches the weights.
     """
-    return locate(os.fspath(model), revision, on_progress, _read)
+    name = os.fspath(model)
+    return locate(name, revision, on_progress, partial(_read, name))
 
 
 def load_adapter(
@@ -35,5 +39,6 @@ def load_adapter(
     return locate(os.fspath(adapter), revision, on_progress, read_adapter)
 
 
-def _read(source: Source, choice: str | None) -> Checkpoint:
-    return FolderCheckpoint(source)
+def _read(model: str, source: Source, choice: str | None) -> Checkpoint:
+    names = choose_files(source, choice)
+    return GgufCheckpoint(model, source, names) if names else FolderCheckpoint(source)

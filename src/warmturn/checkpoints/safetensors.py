@@ -62,6 +62,11 @@ class FileTensor(StoredTensor):
             )
         return values.astype(np.float32) if self.dtype == np.float64 else values
 
+    def peek(self) -> NDArray[Any]:
+        """All its values, in one row, without downloading the file."""
+        data = self._file.peek(self._offset, self.shape[0] * self._row_bytes)
+        return np.frombuffer(data, self.dtype)
+
     def select(self, index: int) -> "FileTensor":
         offset = self._offset + range(self.shape[0])[index] * self._row_bytes
         return FileTensor(f"{self.name}[{index}]", self.shape[1:], self.dtype, self._file, offset)
