@@ -1,1 +1,5 @@
 """The C++ backend: exact, and tuned for CPUs."""
+
+from warmturn.backends.native.backend import NativeBackend
+
+__all__ = ["NativeBackend"]

@@ -1,0 +1,47 @@
+cmake_minimum_required(VERSION 3.18)
+project(warmturn LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+option(WARMTURN_EMULATE_BF16 "Run the avx512_bf16 kernels on any AVX-512 VNNI processor, slowly" OFF)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+# Exactness: the compiler may not fuse or reorder any arithmetic.
+add_compile_options(-ffp-contract=off -fno-math-errno -fno-strict-aliasing)
+if(WARMTURN_EMULATE_BF16)
+  add_compile_definitions(WT_EMULATE_BF16)
+endif()
+
+nanobind_add_module(_native NOMINSIZE
+  csrc/module.cpp csrc/dispatch.cpp csrc/plan.cpp csrc/pool.cpp)
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+# The kernels are written once, and compiled once for each instruction set.
+function(add_kernels name)
+  add_library(kernels_${name} OBJECT csrc/kernels/kernels.cpp)
+  target_compile_definitions(kernels_${name} PRIVATE WT_ISA=${name})
+  target_compile_options(kernels_${name} PRIVATE -O3 -Wall -Wextra ${ARGN})
+  target_link_libraries(_native PRIVATE kernels_${name})
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # GCC 12 warns about the undefined vectors in its own AVX-512 header.
+    list(APPEND avx512 -Wno-uninitialized -Wno-maybe-uninitialized)
+  endif()
+  add_kernels(avx2 ${avx2})
+  add_kernels(avx512_vnni ${avx512})
+  add_kernels(avx512_bf16 ${avx512} -mavx512bf16)
+  target_compile_definitions(_native PRIVATE WT_X86)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION warmturn/backends/native)

@@ -1,0 +1,35 @@
+// The kernels of each instruction set, and which of them this processor runs.
+#pragma once
+
+#include "operations.h"
+
+namespace wt {
+
+struct Kernel {
+  int (*count_items)(const void* operation, const Step&);  // Null for a row operation.
+  void (*run)(const void* operation, const Step&, Item);
+};
+
+// Rows of a checkpoint's matrix, bound for every `panel_step`th panel from `first_panel` on.
+struct WeightRows {
+  const void* data;  // f32 or bf16 values, or one code to a byte.
+  Format format;     // Codes are in the format of the matrix they go to.
+  const float* scales;
+  const float* minimums;
+  int count;
+  int first_panel;
+  int panel_step;
+};
+
+struct Kernels {
+  const char* name;
+  void (*pack_weights)(const Matrix&, const WeightRows&);
+#define WT_MEMBER(Name) Kernel Name;
+  WT_OPERATIONS(WT_MEMBER)
+#undef WT_MEMBER
+};
+
+// Slowest first, ending with null.
+const Kernels* const* supported_kernels();
+
+}  // namespace wt

@@ -1,0 +1,86 @@
+// Elementary functions. A lane's result never depends on its place or on its neighbours.
+#pragma once
+
+#include "../operations.h"
+#include "simd.h"
+
+namespace wt::WT_ISA {
+
+constexpr float kLog2E = 1.44269504f;
+constexpr float kInfinity = __builtin_inff();
+
+// In floats near this one, the last bit is worth exactly 1.
+constexpr float kRounder = 0x1.8p23f;
+constexpr int32_t kRounderBits = 0x4b400000;
+
+// To the nearest integer, for sizes under 2^22.
+WT_INLINE Floats nearest(Floats x) { return (x + kRounder) - kRounder; }
+WT_INLINE Ints nearest_int(Floats x) { return Ints(x + kRounder) - kRounderBits; }
+
+WT_INLINE Floats abs(Floats x) { return Floats(Words(x) & 0x7fffffff); }
+
+// Rounded to nearest even, in the low half of each word.
+WT_INLINE Words bf16_bits(Floats x) { return (Words(x) + 0x7fff + (Words(x) >> 16 & 1)) >> 16; }
+
+// 2^x for x up to 127, and exactly 0 below -100.
+WT_INLINE Floats exp2(Floats x) {
+  const Floats shifted = x + kRounder;
+  const Floats f = x - (shifted - kRounder);
+  Floats p = splat(1.5403530e-4f);  // The series of 2^f: ln(2)^k / k!
+  p = fma(p, f, splat(1.3333558e-3f));
+  p = fma(p, f, splat(9.6181291e-3f));
+  p = fma(p, f, splat(5.5504109e-2f));
+  p = fma(p, f, splat(2.4022651e-1f));
+  p = fma(p, f, splat(6.9314718e-1f));
+  p = fma(p, f, splat(1.0f));
+  return x < -100.0f ? Floats{} : Floats(Words(p) + (Words(shifted) << 23));
+}
+
+WT_INLINE Floats exp(Floats x) { return exp2(min(splat(126.0f), x * kLog2E)); }
+WT_INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp(-x)); }
+WT_INLINE Floats silu(Floats x) { return x / (1.0f + exp(-x)); }
+
+WT_INLINE Floats tanh(Floats x) {
+  const Floats s = x * x;
+  const Floats series = fma(fma(splat(-17.0f / 315), s, splat(2.0f / 15)), s, splat(-1.0f / 3));
+  return s < 0.03f ? fma(series * s, x, x) : 2.0f * sigmoid(x + x) - 1.0f;
+}
+
+// With formula 7.1.26 of Abramowitz and Stegun for erfc.
+WT_INLINE Floats gelu(Floats x) {
+  const Floats z = abs(x) * 0.70710678f;
+  const Floats t = 1.0f / fma(z, splat(0.3275911f), splat(1.0f));
+  Floats p = splat(1.061405429f);
+  p = fma(p, t, splat(-1.453152027f));
+  p = fma(p, t, splat(1.421413741f));
+  p = fma(p, t, splat(-0.284496736f));
+  p = fma(p, t, splat(0.254829592f));
+  const Floats tail = 0.5f * p * t * exp(-z * z);
+  return x * (x < 0.0f ? tail : 1.0f - tail);
+}
+
+WT_INLINE Floats gelu_tanh(Floats x) {
+  return x * sigmoid(1.5957691f * fma(0.044715f * x * x, x, x));
+}
+
+WT_INLINE Floats activate(Floats x, Activation activation) {
+  switch (activation) {
+    case Activation::silu:
+      return silu(x);
+    case Activation::gelu:
+      return gelu(x);
+    case Activation::gelu_tanh:
+      return gelu_tanh(x);
+    case Activation::relu:
+      return max(Floats{}, x);
+    case Activation::sigmoid:
+      return sigmoid(x);
+    case Activation::tanh:
+      return tanh(x);
+    case Activation::none:
+      break;
+  }
+  return x;
+}
+
+}  // namespace wt::WT_ISA

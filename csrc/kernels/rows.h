@@ -1,0 +1,91 @@
+// The row operations that need no more than their own row.
+#pragma once
+
+#include "cells.h"
+
+namespace wt::WT_ISA {
+
+inline void run(const Gather& op, const Step& step, Item row) {
+  std::memcpy(op.out.row(row), op.x.row(step.tokens[row.index]), op.out.width * sizeof(float));
+}
+
+inline void run(const Add& op, const Step&, Item row) {
+  const auto add = [](Floats x, Floats y) { return x + y; };
+  map(op.out.row(row), op.out.width, add, op.x.row(row), op.y.row(row));
+}
+
+inline void run(const Multiply& op, const Step&, Item row) {
+  const auto multiply = [](Floats x, Floats y) { return x * y; };
+  map(op.out.row(row), op.out.width, multiply, op.x.row(row), op.y.row(row));
+}
+
+inline void run(const Scale& op, const Step&, Item row) {
+  map(op.out.row(row), op.out.width, [&](Floats x) { return x * op.factor; }, op.x.row(row));
+}
+
+inline void run(const Activate& op, const Step&, Item row) {
+  map(
+      op.out.row(row), op.out.width, [&](Floats x) { return activate(x, op.activation); },
+      op.x.row(row));
+}
+
+WT_INLINE float sum_row(const float* x, int count) {
+  Floats sums{};
+  for (int i = 0; i < count; i += kLanes) sums += load_some(x + i, count - i);
+  return sum_of(sums);
+}
+
+WT_INLINE float dot_rows(const float* x, const float* y, int count) {
+  Floats sums{};
+  for (int i = 0; i < count; i += kLanes) {
+    sums = fma(load_some(x + i, count - i), load_some(y + i, count - i), sums);
+  }
+  return sum_of(sums);
+}
+
+inline void run(const Norm& op, const Step&, Item row) {
+  for (int first = 0; first < op.out.width; first += op.size) {
+    const float* x = op.x.row(row) + first;
+    float* out = op.out.row(row) + first;
+    if (op.bias) {
+      const float mean = sum_row(x, op.size) / op.size;
+      map(out, op.size, [&](Floats v) { return v - mean; }, x);
+      x = out;
+    }
+    const float factor = 1.0f / __builtin_sqrtf(dot_rows(x, x, op.size) / op.size + op.eps);
+    map(out, op.size, [&](Floats v, Floats weight) { return v * factor * weight; }, x, op.weight);
+    if (op.bias) map(out, op.size, [](Floats v, Floats bias) { return v + bias; }, out, op.bias);
+  }
+}
+
+// Worked out in double precision, so that the C library's last bit does not show.
+inline void run(const Angles& op, const Step& step, Item row) {
+  const int half = op.out.width / 2;
+  float* out = op.out.row(row);
+  for (int i = 0; i < half; ++i) {
+    const double angle = float(step.position(row.index)) * op.frequencies[i];
+    out[i] = float(__builtin_cos(angle)) * op.magnitude;
+    out[half + i] = float(__builtin_sin(angle)) * op.magnitude;
+  }
+}
+
+inline void run(const Rotate& op, const Step&, Item row) {
+  const int half = op.angles.width / 2;
+  const float *cosines = op.angles.row(row), *sines = cosines + half;
+  const auto lower = [](Floats a, Floats b, Floats cos, Floats sin) { return a * cos - b * sin; };
+  const auto upper = [](Floats a, Floats b, Floats cos, Floats sin) { return b * cos + a * sin; };
+  for (int first = 0; first < op.out.width; first += op.head_dim) {
+    const float* x = op.x.row(row) + first;
+    float* out = op.out.row(row) + first;
+    map(out, half, lower, x, x + half, cosines, sines);
+    map(out + half, half, upper, x, x + half, cosines, sines);
+    map(out + 2 * half, op.head_dim - 2 * half, [](Floats v) { return v; }, x + 2 * half);
+  }
+}
+
+inline void run(const Pack& op, const Step& step, Item row) {
+  if (op.adapted_only && step.span(row.index).adapter < 0) return;
+  pack_row(op.out, row.index, op.x.row(row), op.x.width);
+}
+
+}  // namespace wt::WT_ISA

@@ -1,0 +1,124 @@
+// Vectors of the instruction set being compiled. Each simd_*.h gives the same few primitives;
+// all else is written once, with the compiler's vector extensions.
+#pragma once
+
+#include <cstring>
+
+#include "../layout.h"
+
+#if defined(__AVX512VNNI__)
+#define WT_VECTOR_BYTES 64
+#elif defined(__AVX2__)
+#define WT_VECTOR_BYTES 32
+#else
+#define WT_VECTOR_BYTES 16
+#endif
+
+#define WT_UNROLL _Pragma("GCC unroll 32")
+
+namespace wt::WT_ISA {
+
+constexpr int kLanes = WT_VECTOR_BYTES / 4;
+constexpr int kPanelVectors = kPanel / kLanes;
+
+using Floats = float __attribute__((vector_size(WT_VECTOR_BYTES)));
+using Ints = int32_t __attribute__((vector_size(WT_VECTOR_BYTES)));
+using Words = uint32_t __attribute__((vector_size(WT_VECTOR_BYTES)));
+using Halves = uint16_t __attribute__((vector_size(WT_VECTOR_BYTES / 2)));
+
+template <class T = Floats>
+WT_INLINE T load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+WT_INLINE void store(void* to, const T& value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+WT_INLINE Floats splat(float value) { return value - Floats{}; }
+WT_INLINE Words splat_word(uint32_t value) { return value + Words{}; }
+
+}  // namespace wt::WT_ISA
+
+#if WT_VECTOR_BYTES == 64
+#include "simd_avx512.h"
+#elif WT_VECTOR_BYTES == 32
+#include "simd_avx2.h"
+#else
+#include "simd_portable.h"
+#endif
+
+namespace wt::WT_ISA {
+
+// The first `count` lanes, which may be none or more than there are. The rest are zero.
+WT_INLINE Floats load_some(const float* from, int count) {
+  if (count >= kLanes) return load(from);
+  Floats value{};
+  for (int i = 0; i < count; ++i) value[i] = from[i];
+  return value;
+}
+
+WT_INLINE void store_some(float* to, Floats value, int count) {
+  if (count >= kLanes) return store(to, value);
+  for (int i = 0; i < count; ++i) to[i] = value[i];
+}
+
+WT_INLINE Ints lane_numbers() {
+  constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(numbers);
+}
+
+// Folds the upper half of the lanes onto the lower until one is left.
+template <class Vector, class Fold>
+WT_INLINE auto reduce(Vector v, Fold fold) {
+#if WT_VECTOR_BYTES == 64
+  v = fold(v, __builtin_shufflevector(v, v, 8, 9, 10, 11, 12, 13, 14, 15, 0, 1, 2, 3, 4, 5, 6, 7));
+  v = fold(v, __builtin_shufflevector(v, v, 4, 5, 6, 7, 0, 1, 2, 3, 12, 13, 14, 15, 8, 9, 10, 11));
+  v = fold(v, __builtin_shufflevector(v, v, 2, 3, 0, 1, 6, 7, 4, 5, 10, 11, 8, 9, 14, 15, 12, 13));
+  v = fold(v, __builtin_shufflevector(v, v, 1, 0, 3, 2, 5, 4, 7, 6, 9, 8, 11, 10, 13, 12, 15, 14));
+#elif WT_VECTOR_BYTES == 32
+  v = fold(v, __builtin_shufflevector(v, v, 4, 5, 6, 7, 0, 1, 2, 3));
+  v = fold(v, __builtin_shufflevector(v, v, 2, 3, 0, 1, 6, 7, 4, 5));
+  v = fold(v, __builtin_shufflevector(v, v, 1, 0, 3, 2, 5, 4, 7, 6));
+#else
+  v = fold(v, __builtin_shufflevector(v, v, 2, 3, 0, 1));
+  v = fold(v, __builtin_shufflevector(v, v, 1, 0, 3, 2));
+#endif
+  return v[0];
+}
+
+template <class Vector>
+WT_INLINE auto sum_of(Vector v) {
+  return reduce(v, [](Vector a, Vector b) { return a + b; });
+}
+
+WT_INLINE float max_of(Floats v) {
+  return reduce(v, [](Floats a, Floats b) { return max(a, b); });
+}
+
+// out[i] = f(inputs[i]...), with the same arithmetic for the tail as for the rest.
+template <class F, class... Inputs>
+WT_INLINE void map(float* out, int count, F f, const Inputs*... inputs) {
+  int i = 0;
+  for (; i + kLanes <= count; i += kLanes) store(out + i, f(load(inputs + i)...));
+  if (i < count) store_some(out + i, f(load_some(inputs + i, count - i)...), count - i);
+}
+
+template <int N>
+struct Count {
+  static constexpr int value = N;
+};
+
+// Calls f(Count<count>{}), for a count from 1 to Max.
+template <int Max, class F>
+WT_INLINE void with_count(int count, F f) {
+  if constexpr (Max > 1) {
+    if (count < Max) return with_count<Max - 1>(count, f);
+  }
+  f(Count<Max>{});
+}
+
+}  // namespace wt::WT_ISA

@@ -1,0 +1,58 @@
+// The primitives of simd.h for AVX2 with FMA and F16C.
+#pragma once
+
+#include <immintrin.h>
+
+namespace wt::WT_ISA {
+
+constexpr int kFloatRows = 6;
+constexpr int kIntRows = 4;
+constexpr int tile_vectors(int rows) { return rows == 1 ? 4 : 2; }
+
+constexpr bool kFusedMultiplyAdd = true;
+WT_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+WT_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+WT_INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+
+WT_INLINE Floats from_f16(Halves h) { return _mm256_cvtph_ps(__m128i(h)); }
+WT_INLINE Halves to_f16(Floats v) { return Halves(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+
+WT_INLINE void store_bytes(int8_t* to, Ints v) {
+  const __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128(__m256i(v)), _mm256_extracti128_si256(__m256i(v), 1));
+  store(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
+}
+
+WT_INLINE Words look_up(const uint8_t* table, Words indices) {
+  const __m256i both = _mm256_broadcastsi128_si256(load<__m128i>(table));
+  return Words(_mm256_shuffle_epi8(both, __m256i(indices)));
+}
+
+// Pairs of products are summed in 16 bits, which saturate. With 8-bit codes that could happen,
+// so the sign moves to the activation. With 4-bit codes a whole group's sum fits.
+template <int Bits>
+struct QuadDot {
+  static constexpr bool kSubtractsZeroPoint = Bits == 8;
+  __m256i codes, signs;
+
+  WT_INLINE void set(Words value) {
+    signs = __m256i(value ^ 0x80808080);
+    codes = Bits == 8 ? _mm256_abs_epi8(signs) : __m256i(value);
+  }
+  WT_INLINE static Ints begin(int32_t start) { return Bits == 4 ? Ints{} : start + Ints{}; }
+  WT_INLINE static Ints end(Ints sum, int32_t start) {
+    return Bits == 4 ? widen(__m256i(sum)) + start : sum;
+  }
+  WT_INLINE Ints add(Ints sum, Words x) const {
+    const __m256i pairs =
+        _mm256_maddubs_epi16(codes, Bits == 8 ? _mm256_sign_epi8(__m256i(x), signs) : __m256i(x));
+    sum = Bits == 4 ? Ints(_mm256_add_epi16(__m256i(sum), pairs)) : sum + widen(pairs);
+    asm("" : "+x"(sum));  // Or the compiler sums as a tree, and runs out of registers.
+    return sum;
+  }
+  WT_INLINE static Ints widen(__m256i pairs) {
+    return Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+  }
+};
+
+}  // namespace wt::WT_ISA

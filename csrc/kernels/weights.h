@@ -1,0 +1,207 @@
+// Laying weights out in panels, quantising them on the way, and reading a column back.
+//
+// Nothing here is fused or summed across lanes, so every instruction set packs the same bytes.
+#pragma once
+
+#include "../dispatch.h"
+#include "functions.h"
+
+namespace wt::WT_ISA {
+
+// One chunk of one panel, as [input][column].
+template <class T>
+struct alignas(64) Square {
+  T at[kChunk][kPanel];
+};
+
+WT_INLINE float from_bf16(uint16_t bits) {
+  const uint32_t word = uint32_t(bits) << 16;
+  return load<float>(&word);
+}
+
+// Transposes the rows' inputs from `first_input` on, with `padding` past either edge.
+template <class T, class Source, class Convert>
+WT_INLINE void read_square(Square<T>& square, const Source* rows, int count, int inputs,
+                           int first_input, T padding, Convert convert) {
+  const int width = least(kChunk, inputs - first_input);
+  if (count < kPanel || width < kChunk) {
+    for (auto& line : square.at)
+      for (T& value : line) value = padding;
+  }
+  for (int column = 0; column < count; ++column) {
+    const Source* row = rows + ptrdiff_t(column) * inputs + first_input;
+    for (int k = 0; k < width; ++k) square.at[k][column] = convert(row[k]);
+  }
+}
+
+inline void write_floats(char* chunk, Format format, const Square<float>& x) {
+  if (format == Format::f32) return store(chunk, x);
+  for (int k = 0; k < kChunk; k += 2) {
+    for (int c = 0; c < kPanel; c += kLanes, chunk += sizeof(Words)) {
+      store(chunk, bf16_bits(load(&x.at[k][c])) | bf16_bits(load(&x.at[k + 1][c])) << 16);
+    }
+  }
+}
+
+inline void write_codes(char* chunk, Format format, const Square<uint32_t>& codes) {
+  for (int c = 0; c < kPanel; c += kLanes) {
+    Words lines[8] = {};
+    for (int quad = 0; quad < kChunk / 4; ++quad) {
+      Words bytes{};
+      for (int k = 0; k < 4; ++k) bytes |= load<Words>(&codes.at[quad * 4 + k][c]) << (8 * k);
+      if (format == Format::q8) {
+        lines[quad] = bytes;
+        continue;
+      }
+      lines[quad / 2] |= (bytes & 0x0f0f0f0f) << (quad % 2 * 4);
+      for (int bit = 4; bit < bits_of(format); ++bit)
+        lines[bit] |= (bytes >> bit & 0x01010101) << quad;
+    }
+    for (int line = 0; line < bits_of(format); ++line)
+      store(chunk + line * kLine + c * 4, lines[line]);
+  }
+}
+
+WT_INLINE char* scale_at(char* chunk, Format format, int part, int column) {
+  return chunk + bits_of(format) * kLine + (part * kPanel + column) * 2;
+}
+
+WT_INLINE Halves to_scale(Floats scale) {
+  return to_f16(max(min(scale, splat(65504)), splat(-65504)));
+}
+WT_INLINE Floats inverse_of(Floats x) { return abs(x) > 1e-30f ? 1.0f / x : Floats{}; }
+
+WT_INLINE Floats level_of(Floats x, float lowest, float highest) {
+  return nearest(min(max(x, splat(lowest)), splat(highest)));
+}
+
+// Tries several scales that put the largest weight near -8, and keeps the best fit. Large
+// weights matter more to a model than their share of the squared error, so they count for more.
+inline Floats search_q4_scale(const Square<float>& x, int column, Floats extreme) {
+  const Floats unit = inverse_of(extreme);
+  Floats best_scale{}, best_fit{};
+  for (float reach = 6.8f; reach < 9.0f; reach += 0.3f) {
+    Floats cross{}, norm{};
+    for (int k = 0; k < kChunk; ++k) {
+      const Floats v = load(&x.at[k][column]) * unit, level = level_of(v * -reach, -8, 7);
+      const Floats weighted = (v * v + 0.1f) * level;
+      cross += weighted * v;
+      norm += weighted * level;
+    }
+    const Floats scale = cross * inverse_of(norm), fit = scale * cross;
+    best_scale = fit > best_fit ? scale : best_scale;
+    best_fit = max(fit, best_fit);
+  }
+  return best_scale * extreme;
+}
+
+// To q8 or q4.
+inline void quantize(char* chunk, Format format, const Square<float>& x) {
+  const bool wide = format == Format::q8;
+  Square<uint32_t> codes;
+  for (int c = 0; c < kPanel; c += kLanes) {
+    Floats extreme{};
+    for (int k = 0; k < kChunk; ++k) {
+      const Floats v = load(&x.at[k][c]);
+      extreme = abs(v) > abs(extreme) ? v : extreme;
+    }
+    const Halves scale = to_scale(wide ? abs(extreme) / 127.0f : search_q4_scale(x, c, extreme));
+    store(scale_at(chunk, format, 0, c), scale);
+    const Floats inverse = inverse_of(from_f16(scale));
+    for (int k = 0; k < kChunk; ++k) {
+      const Floats level = level_of(load(&x.at[k][c]) * inverse, wide ? -127 : -8, wide ? 127 : 7);
+      store(&codes.at[k][c], nearest_int(level) + zero_point(format));
+    }
+  }
+  write_codes(chunk, format, codes);
+}
+
+inline void pack_codes(char* to, const Matrix& m, const WeightRows& rows, int first, int count,
+                       int chunk) {
+  Square<uint32_t> codes;
+  read_square(codes, static_cast<const uint8_t*>(rows.data) + ptrdiff_t(first) * m.inputs, count,
+              m.inputs, chunk * kChunk, uint32_t(m.format == Format::q8 ? 128 : 0),
+              [](uint8_t code) { return code; });
+  write_codes(to, m.format, codes);
+  const int per_chunk = has_halves(m.format) ? 2 : 1,
+            groups = ceil_div(m.inputs, kChunk / per_chunk);
+  for (int part = 0; part < scale_bytes(m.format) / (kPanel * 2); ++part) {
+    const float* source = part == 1 && has_minimum(m.format) ? rows.minimums : rows.scales;
+    const int group = chunk * per_chunk + part % per_chunk;
+    float values[kPanel] = {};
+    for (int c = 0; c < count && group < groups; ++c)
+      values[c] = source[ptrdiff_t(first + c) * groups + group];
+    for (int c = 0; c < kPanel; c += kLanes)
+      store(scale_at(to, m.format, part, c), to_scale(load(values + c)));
+  }
+}
+
+inline void pack_values(char* to, const Matrix& m, const WeightRows& rows, int first, int count,
+                        int chunk) {
+  Square<float> x;
+  const ptrdiff_t offset = ptrdiff_t(first) * m.inputs;
+  if (rows.format == Format::f32) {
+    read_square(x, static_cast<const float*>(rows.data) + offset, count, m.inputs, chunk * kChunk,
+                0.0f, [](float value) { return value; });
+  } else {
+    read_square(x, static_cast<const uint16_t*>(rows.data) + offset, count, m.inputs,
+                chunk * kChunk, 0.0f, [](uint16_t bits) { return from_bf16(bits); });
+  }
+  is_quantized(m.format) ? quantize(to, m.format, x) : write_floats(to, m.format, x);
+}
+
+inline void pack_weights(const Matrix& m, const WeightRows& rows) {
+  for (int first = 0; first < rows.count; first += kPanel) {
+    char* to = m.panel(rows.first_panel + first / kPanel * rows.panel_step);
+    const int count = least(kPanel, rows.count - first);
+    for (int chunk = 0; chunk < m.chunks(); ++chunk, to += chunk_bytes(m.format)) {
+      (is_quantized(rows.format) ? pack_codes : pack_values)(to, m, rows, first, count, chunk);
+    }
+  }
+}
+
+inline void read_quantized_chunk(float* out, const Matrix& m, char* chunk, int column) {
+  const auto scale = [&](int part) {
+    return from_f16(load<uint16_t>(scale_at(chunk, m.format, part, column)) + Halves{})[0];
+  };
+  const auto byte = [&](int line, int k) {
+    return uint8_t(chunk[line * kLine + column * 4 + k % 4]);
+  };
+  const float scales[] = {scale(0), scale(has_halves(m.format))};
+  const float minimum = has_minimum(m.format) ? scale(1) : 0.0f;
+  for (int k = 0; k < kChunk; ++k) {
+    const int quad = k / 4;
+    int code = m.format == Format::q8 ? byte(quad, k) : byte(quad / 2, k) >> (quad % 2 * 4) & 15;
+    for (int bit = 4; m.format != Format::q8 && bit < bits_of(m.format); ++bit) {
+      code |= (byte(bit, k) >> quad & 1) << bit;
+    }
+    if (m.format == Format::q4_table) code = m.table[code];
+    out[k] = scales[k * 2 / kChunk] * float(code - zero_point(m.format)) + minimum;
+  }
+}
+
+// One output's weights, which is one row of an embedding table.
+inline void read_column(float* out, const Matrix& m, int index) {
+  const int column = index % kPanel;
+  char* chunk = m.panel(index / kPanel);
+  for (int first = 0; first < m.inputs; first += kChunk, chunk += chunk_bytes(m.format)) {
+    float values[kChunk];
+    const char* words = chunk + column * 4;
+    if (is_quantized(m.format)) {
+      read_quantized_chunk(values, m, chunk, column);
+    } else if (m.format == Format::f32) {
+      for (int k = 0; k < kChunk; ++k) values[k] = load<float>(words + k * kLine);
+    } else {
+      for (int k = 0; k < kChunk; ++k)
+        values[k] = from_bf16(load<uint16_t>(words + k / 2 * kLine + k % 2 * 2));
+    }
+    std::memcpy(out + first, values, least(kChunk, m.inputs - first) * sizeof(float));
+  }
+}
+
+inline void run(const Embed& op, const Step& step, Item row) {
+  read_column(op.out.row(row), op.table,
+              op.by_position ? step.position(row.index) : step.tokens[row.index]);
+}
+
+}  // namespace wt::WT_ISA

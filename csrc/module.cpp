@@ -1,0 +1,107 @@
+// The Python bindings. Structures arrive as tuples of their fields, and pointers as integers.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <stdexcept>
+#include <type_traits>
+
+#include "plan.h"
+
+namespace nb = nanobind;
+
+namespace wt {
+namespace {
+
+template <class T>
+T from_python(nb::handle value);
+
+// Turns into whichever field it initialises.
+struct Field {
+  nb::object value;
+  template <class T>
+  operator T() const {
+    return from_python<T>(value);
+  }
+};
+
+template <class T, size_t... I>
+T from_fields(const nb::tuple& fields, std::index_sequence<I...>) {
+  if constexpr (requires { T{(void(I), Field{})..., Field{}}; }) {
+    return from_fields<T>(fields, std::make_index_sequence<sizeof...(I) + 1>{});
+  } else {
+    if (fields.size() != sizeof...(I)) throw std::invalid_argument("wrong number of fields");
+    return T{Field{fields[I]}...};
+  }
+}
+
+// None gives zeros: a null pointer, or an absent tensor.
+template <class T>
+T from_python(nb::handle value) {
+  if (value.is_none()) return T{};
+  if constexpr (std::is_pointer_v<T>) {
+    return reinterpret_cast<T>(nb::cast<uintptr_t>(value));
+  } else if constexpr (std::is_enum_v<T>) {
+    return T(nb::cast<int>(value));
+  } else if constexpr (std::is_arithmetic_v<T>) {
+    return nb::cast<T>(value);
+  } else {
+    return from_fields<T>(nb::cast<nb::tuple>(value), std::index_sequence<>{});
+  }
+}
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (auto kernels = supported_kernels(); *kernels; ++kernels) names.push_back((*kernels)->name);
+  return names;
+}
+
+const Kernels& kernels_for(const std::string& isa) {
+  for (auto kernels = supported_kernels(); *kernels; ++kernels) {
+    if (isa == (*kernels)->name) return **kernels;
+  }
+  throw std::invalid_argument("this processor cannot run " + isa);
+}
+
+void add_operation(Plan& plan, const std::string& name, nb::tuple fields) {
+#define WT_ADD(Name) \
+  if (name == #Name) \
+    return plan.add(plan.kernels.Name, std::make_shared<Name>(from_python<Name>(fields)));
+  WT_OPERATIONS(WT_ADD)
+#undef WT_ADD
+  throw std::invalid_argument("unknown operation " + name);
+}
+
+void pack_weights(const std::string& isa, nb::tuple matrix_fields, nb::tuple rows_fields) {
+  const Kernels& kernels = kernels_for(isa);
+  const auto matrix = from_python<Matrix>(matrix_fields);
+  const auto rows = from_python<WeightRows>(rows_fields);
+  nb::gil_scoped_release unlocked;
+  kernels.pack_weights(matrix, rows);
+}
+
+}  // namespace
+}  // namespace wt
+
+NB_MODULE(_native, m) {
+  using namespace wt;
+  using unlocked = nb::call_guard<nb::gil_scoped_release>;
+  nb::set_leak_warnings(false);  // An engine may still be open when Python exits.
+
+  m.def("instruction_sets", &instruction_sets);
+  m.def("chunk_bytes", [](int format) { return chunk_bytes(Format(format)); });
+  m.def("pack_weights", &pack_weights);
+
+  nb::class_<Pool>(m, "Pool").def(nb::init<int>()).def("stop", &Pool::stop, unlocked());
+
+  nb::class_<Plan>(m, "Plan")
+      .def(
+          "__init__",
+          [](Plan* self, const std::string& isa, Pool& pool, nb::tuple capacity) {
+            new (self) Plan(kernels_for(isa), pool, from_python<Capacity>(capacity));
+          },
+          nb::keep_alive<1, 3>())
+      .def("add", &add_operation)
+      .def("run", &Plan::run, unlocked());
+}

@@ -1,0 +1,104 @@
+"""A list of operations, and how it becomes a plan that C++ replays."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+
+import numpy as np
+
+from warmturn.backends.native import _native
+from warmturn.backends.native.layout import TILE, Argument, Buffer, Packed, Tensor
+from warmturn.backends.native.memory import Arena, Region, round_up
+from warmturn.backends.native.operations import Linear, Operation
+
+
+@dataclass
+class Program:
+    rows: int
+    threads: int
+    operations: list[Operation] = field(default_factory=list)
+    scratch_bytes: int = 0  # What one item may use of its thread's own memory.
+
+    def need_scratch(self, size: int) -> None:
+        self.scratch_bytes = max(self.scratch_bytes, round_up(size, 4096))
+
+    def place(self, arena: Arena) -> None:
+        """Gives each buffer its memory. Those that are never live together share it."""
+        stages = self._stages()
+        first: dict[Buffer, int] = {}
+        last: dict[Buffer, int] = {}
+        for index, stage in enumerate(stages):
+            for buffer in _buffers(stage):
+                first.setdefault(buffer, index)
+                last[buffer] = index
+        _drop_unread_outputs(stages, last)
+
+        free: defaultdict[int, list[Region]] = defaultdict(list)
+        for index, stage in enumerate(stages):
+            buffers = _buffers(stage)
+            for buffer in buffers:
+                if buffer.region is None:
+                    local = stage[0].by_row and first[buffer] == last[buffer]
+                    buffer.private = local and buffer.shareable
+                    size = self._size(buffer)
+                    reusable = buffer.shareable and free[size]
+                    buffer.region = free[size].pop() if reusable else arena.take(size)
+            for buffer in buffers:
+                if buffer.shareable and buffer.region and last[buffer] == index:
+                    free[buffer.region.size].append(buffer.region)
+
+    def add_to(self, plan: _native.Plan) -> None:
+        for operation in self.operations:
+            plan.add(type(operation).__name__, _resolve_fields(operation))
+
+    def _size(self, buffer: Buffer) -> int:
+        rows = self.threads if buffer.private else round_up(self.rows, TILE)
+        return buffer.fixed_bytes + rows * buffer.row_bytes
+
+    def _stages(self) -> list[list[Operation]]:
+        """As the executor groups them: neighbouring row operations run together."""
+        stages: list[list[Operation]] = []
+        for operation in self.operations:
+            if operation.by_row and stages and stages[-1][0].by_row:
+                stages[-1].append(operation)
+            else:
+                stages.append([operation])
+        return stages
+
+
+def _drop_unread_outputs(stages: list[list[Operation]], last: dict[Buffer, int]) -> None:
+    """A product that hands its result straight to the next one need not store it as floats."""
+    for index, (operation, *_) in enumerate(stages):
+        if isinstance(operation, Linear) and operation.out and operation.packed:
+            buffer = operation.out.buffer
+            if buffer.shareable and last[buffer] == index:
+                operation.out = None
+
+
+def _arguments(operation: Operation) -> Iterator[object]:
+    for each in fields(operation):
+        value = getattr(operation, each.name)
+        yield from _arguments(value) if isinstance(value, Operation) else [value]
+
+
+def _buffers(stage: list[Operation]) -> list[Buffer]:
+    values = (value for operation in stage for value in _arguments(operation))
+    held = (value.buffer if isinstance(value, Tensor | Packed) else value for value in values)
+    return list(dict.fromkeys(value for value in held if isinstance(value, Buffer)))
+
+
+def _resolve_fields(operation: Operation) -> tuple[object, ...]:
+    return tuple(_resolve(getattr(operation, each.name)) for each in fields(operation))
+
+
+def _resolve(value: object) -> object:
+    if isinstance(value, Operation):
+        return _resolve_fields(value)
+    if isinstance(value, Argument):
+        return value.resolve()
+    if isinstance(value, Region):
+        return value.address
+    if isinstance(value, np.ndarray):
+        assert value.flags.c_contiguous and value.dtype != np.float64
+        return value.ctypes.data
+    return value
