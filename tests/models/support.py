@@ -1,6 +1,8 @@
 """Drives a backend without the engine, and asks transformers for the right answer."""
 
 import importlib
+import json
+import shutil
 from functools import cache
 
 import numpy as np
@@ -54,6 +56,15 @@ def make_backend(name, model, **settings):
 
 def load_model(folder, max_model_len=None):
     return build_model(open_checkpoint(folder), max_model_len)
+
+
+def edited(folder, target, drop=(), **changes):
+    """A copy of a checkpoint with another config.json."""
+    shutil.copytree(folder, target, dirs_exist_ok=True)
+    config = {**json.loads((folder / "config.json").read_text()), **changes}
+    kept = {key: value for key, value in config.items() if key not in drop}
+    (target / "config.json").write_text(json.dumps(kept))
+    return target
 
 
 def run(name, model, sequences, chunks=(97, 1, 1, 30), adapters=None, **settings):

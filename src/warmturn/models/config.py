@@ -1,7 +1,6 @@
 """A checkpoint's config.json, read one checked value at a time."""
 
 import json
-import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
@@ -10,6 +9,8 @@ from warmturn.errors import ModelError
 from warmturn.models.ops import Activation
 
 MAX_LAYERS = 1024
+MAX_SIZE = 2**31 - 1
+MAX_NUMBER = 1e18
 
 ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -51,14 +52,14 @@ class Config:
 
     def size(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         value = self._get(key, default)
-        if type(value) is not int or value < least:
-            self.reject(key, f"a whole number, {least} or more")
+        if type(value) is not int or not least <= value <= MAX_SIZE:
+            self.reject(key, f"a whole number from {least} to {MAX_SIZE:,}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._get(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
-            self.reject(key, "a number above 0")
+        if type(value) not in (int, float) or not 0 < value <= MAX_NUMBER:
+            self.reject(key, f"a number above 0, up to {MAX_NUMBER:.0e}")
         return float(value)
 
     def flag(self, key: str, default: bool = False) -> bool:

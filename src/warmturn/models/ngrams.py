@@ -10,8 +10,6 @@ from warmturn.models.config import Config
 from warmturn.models.ops import NgramHead, NgramTable
 from warmturn.models.weights import Matrix, Part, Scope
 
-MAX_HEAD_ROWS = 1 << 32
-
 
 def ngram_table(config: Config, scope: Scope, order: int) -> NgramTable:
     """`order` counts the tables before this one. Each head of each has its own prime size."""
@@ -34,8 +32,6 @@ def ngram_table(config: Config, scope: Scope, order: int) -> NgramTable:
 
 def _primes(config: Config) -> Iterator[int]:
     least = config.size("ngram_vocab_size_base", 20_000_000, least=2)
-    if least > MAX_HEAD_ROWS:
-        config.reject("ngram_vocab_size_base", f"{MAX_HEAD_ROWS} at most")
     return (n for n in count(least) if all(n % d for d in range(2, math.isqrt(n) + 1)))
 
 

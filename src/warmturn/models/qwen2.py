@@ -39,3 +39,9 @@ def build(config: Config, root: Scope) -> Model:
         for scope, layer_type in zip(layer_scopes(config, root), layer_types(config), strict=True)
     ]
     return decoder(config, root, layers)
+
+
+def build_vl(config: Config, root: Scope) -> Model:
+    """The text part of Qwen2.5-VL."""
+    defaults = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "max_window_layers": 80}
+    return build(config.with_defaults(**defaults), root)

@@ -36,3 +36,8 @@ def build(config: Config, root: Scope) -> Model:
         for scope, layer_type in zip(layer_scopes(config, root), types, strict=True)
     ]
     return decoder(config, root, layers)
+
+
+def build_vl(config: Config, root: Scope) -> Model:
+    """The text part of Qwen3-VL."""
+    return build(config.with_defaults(rope_theta=5e5, max_position_embeddings=128_000), root)

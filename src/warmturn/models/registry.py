@@ -31,10 +31,12 @@ FAMILIES: dict[str, Callable[[Config, Scope], Model]] = {
     "ministral": mistral.build,
     "mistral": mistral.build,
     "qwen2": qwen2.build,
+    "qwen2_5_vl": qwen2.build_vl,
     "qwen3": qwen3.build,
     "qwen3_5": qwen3_5.build,
     "qwen3_5_moe": qwen3_5.build_moe,
     "qwen3_moe": qwen3_moe.build,
+    "qwen3_vl": qwen3.build_vl,
     "qwen4": qwen4.build_dense,
     "qwen4_exp": qwen4.build,
     "qwen4_moe": qwen4.build,
@@ -56,15 +58,27 @@ def build_model(checkpoint: Checkpoint, max_model_len: int | None = None) -> Mod
             f"{checkpoint.name} is of the architecture {model_type!r}, which warmturn does not "
             f"run: choose one of {', '.join(sorted(FAMILIES))}."
         )
-    classes = config.items("architectures", str) if "architectures" in config else []
-    if classes and not any(name.endswith(GENERATING_CLASSES) for name in classes):
-        raise ModelError(
-            f"{checkpoint.name} is a {classes[0]}, which does not generate text: "
-            "choose a causal language model."
-        )
+    _check_class(config, family)
     config.require(is_causal=True, rope_interleaved=False, attn_logit_softcapping=None)
-    if family not in ("gemma4", "gemma4_unified"):
+    if not family.startswith("gemma4"):
         config.require(per_layer_config={})
     if not family.startswith("gemma"):
         config.require(final_logit_softcapping=None)
     return FAMILIES[family](config, Scope(checkpoint))
+
+
+def _check_class(config: Config, family: str) -> None:
+    """Classifiers, and models with code of their own, borrow a family's `model_type`."""
+    classes = config.items("architectures", str) if "architectures" in config else []
+    if classes and not any(name.endswith(GENERATING_CLASSES) for name in classes):
+        raise ModelError(
+            f"{config.model} is a {classes[0]}, which does not generate text: "
+            "choose a causal language model."
+        )
+    own = config.section("auto_map").values.get("AutoModelForCausalLM")
+    usual = {(family + ending).replace("_", "").lower() for ending in GENERATING_CLASSES}
+    if own and str(own).rpartition(".")[2].replace("_", "").lower() not in usual:
+        raise ModelError(
+            f"{config.model} needs its own code ({own}), which warmturn does not run: "
+            f"choose a model of the plain {family} architecture."
+        )

@@ -68,7 +68,7 @@ def max_positions(config: Config) -> int:
 
 def _trained_length(settings: Config) -> int:
     stated = settings.size("max_position_embeddings")
-    return settings.size("original_max_position_embeddings", stated)
+    return settings.size("original_max_position_embeddings", stated, least=2)
 
 
 def _stretch(settings: Config) -> float:
@@ -155,6 +155,8 @@ def _longrope(settings: Config, rotated: int, head_dim: int) -> Scaled:
     length = settings.max_model_len or settings.size("max_position_embeddings")
     key = "long_factor" if length > trained else "short_factor"
     factors = np.array(settings.items(key, float, int, count=rotated // 2), np.float32)
+    if not np.all(factors > 0):
+        settings.reject(key, "a list of numbers above 0")
     magnitude = math.sqrt(1 + math.log(factor) / math.log(trained)) if factor > 1 else 1.0
     frequencies = np.reciprocal(factors * _periods(_theta(settings), rotated))
     return frequencies, settings.number("attention_factor", magnitude)

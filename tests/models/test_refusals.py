@@ -1,0 +1,79 @@
+"""What we cannot run as it was trained is refused in one sentence."""
+
+import pytest
+
+from tests.models.support import edited, load_model
+from tests.tiny import RECIPES, tiny_model
+from warmturn.checkpoints import open_checkpoint
+from warmturn.errors import ModelError
+from warmturn.models import build_model
+
+OWN_CODE = {"AutoModelForCausalLM": "modeling_bitnet.BitnetForCausalLM"}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "words"),
+    [
+        ("llama", {"model_type": "mamba"}, "'mamba'.*choose one of gemma3, .*llama"),
+        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "does not generate"),
+        ("llama", {"auto_map": OWN_CODE}, "needs its own code"),
+        ("llama", {"hidden_act": "xielu"}, 'hidden_act to "xielu"'),
+        ("llama", {"rope_interleaved": True}, "rope_interleaved to true"),
+        ("llama", {"is_causal": False}, "is_causal to false"),
+        ("llama", {"rope_scaling": {"type": "su"}}, 'rope_type to "su"'),
+        ("llama", {"rope_scaling": {"type": "linear"}}, "has no factor"),
+        ("llama", {"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
+        ("llama", {"rope_parameters": {"full_attention": 1}}, "full_attention to 1"),
+        ("llama", {"final_logit_softcapping": 30}, "final_logit_softcapping to 30"),
+        ("llama", {"per_layer_config": {"0": {"head_dim": 8}}}, "per_layer_config"),
+        ("llama", {"num_key_value_heads": 4}, "divisor of the 6 attention heads"),
+        ("llama", {"hidden_size": None}, "has no hidden_size"),
+        ("llama", {"hidden_size": "72"}, 'hidden_size to "72".*whole number'),
+        ("llama", {"num_hidden_layers": 3}, r"model\.layers\.2\."),
+        ("llama", {"num_hidden_layers": 10**9}, "1024 at most"),
+        ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention"),
+        ("qwen3", {"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
+        ("qwen3_moe", {"num_experts_per_tok": 8}, "number of experts, 7"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping to 50"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4", {"num_kv_shared_layers": 4}, "num_kv_shared_layers"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
+        ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate"),
+        ("qwen4", {"indexer_compress_ratio": 7}, "divisor of 64"),
+        ("qwen4_exp", {"ple_layer_ids": [0]}, "layers from 1 to 3"),
+        ("qwen4_exp", {"ngram_vocab_size_base": 98}, "stored head size of 97"),
+    ],
+)
+def test_refusal_names_the_cause(family, changes, words, tmp_path):
+    with pytest.raises(ModelError, match=words) as caught:
+        load_model(edited(tiny_model(family), tmp_path, **changes))
+    assert "\n" not in str(caught.value)
+
+
+def test_a_leftover_pointer_to_the_usual_code_is_no_obstacle(tmp_path):
+    usual = {"AutoModelForCausalLM": "modeling_llama.LlamaForCausalLM"}
+    assert len(load_model(edited(tiny_model(), tmp_path, auto_map=usual)).layers) == 2
+
+
+def damaged(config):
+    """The config with one value at a time, at any depth, replaced by nonsense."""
+    for key, value in config.items():
+        for nonsense in (None, 0, -1, 1, 0.5, 10**400, "x", [], [None], {"x": 1}):
+            yield {**config, key: nonsense}
+        if isinstance(value, dict):
+            yield from ({**config, key: inner} for inner in damaged(value))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("family", RECIPES)
+def test_no_damaged_config_gives_a_traceback(family):
+    checkpoint = open_checkpoint(tiny_model(family)).preview()
+    refused = 0
+    for config in damaged(checkpoint.config):
+        checkpoint.config = config
+        try:
+            build_model(checkpoint)
+        except ModelError:
+            refused += 1
+    assert refused > 50
