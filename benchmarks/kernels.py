@@ -1,0 +1,98 @@
+"""Tokens per second of warmturn and llama.cpp, measured in alternation.
+
+python benchmarks/kernels.py LLAMA_DIR --size 135M 360M 1.7B
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+from statistics import geometric_mean
+
+from peer import PRECISIONS, Peer, add_peer_arguments, model_name
+
+from warmturn.bench.rows import ROWS, Row
+from warmturn.engine.machine import available_threads
+
+
+def ours(model: str, flags: list[str], rows: list[Row], args: argparse.Namespace) -> dict:
+    command = [sys.executable, "-m", "warmturn", "bench", model, "--json", *flags]
+    command += [f"--threads={args.threads}", f"--repeats={args.repeats}"]
+    done = subprocess.run(command + [f"--row={row.name}" for row in rows], capture_output=True)
+    if done.returncode:
+        sys.exit(done.stderr.decode())
+    return json.loads(done.stdout)
+
+
+def theirs(
+    peer: Peer, gguf: Path, flash: str, rows: list[Row], args: argparse.Namespace
+) -> dict[str, float]:
+    common = ["-m", gguf, "-t", args.threads, "-fa", flash]
+    speeds = {}
+    single = [row for row in rows if row.streams == 1]
+    for depth in sorted({row.depth for row in single}):
+        # Rows of one depth share a process, which then computes that depth only once.
+        reading = [row for row in single if row.depth == depth and row.output == 1]
+        writing = [row for row in single if row.depth == depth and row.output > 1]
+        flags = ["-p", sum(row.prompt for row in reading), "-n", sum(row.output for row in writing)]
+        flags += ["-d", depth, "-r", args.repeats, "-o", "jsonl"]
+        lines = peer.run("llama-bench", *common, *flags).splitlines()
+        for row, line in zip(reading + writing, lines, strict=True):
+            speeds[row.name] = max(json.loads(line)["samples_ts"])
+    for row in rows:
+        if row.streams > 1:
+            flags = ["-c", row.streams * 256, "-npp", row.depth, "-ntg", row.output]
+            flags += ["-npl", ",".join([str(row.streams)] * args.repeats)]
+            log = peer.run("llama-batched-bench", *common, *flags, "--output-format", "jsonl")
+            runs = [json.loads(line) for line in log.splitlines() if line.startswith("{")]
+            speeds[row.name] = max(run["speed_tg"] for run in runs)
+    return speeds
+
+
+def compare(peer: Peer, size: str, rows: list[Row], args: argparse.Namespace) -> None:
+    mine, other, extra = defaultdict(float), defaultdict(float), defaultdict(float)
+    for precision in args.precision:
+        gguf = peer.gguf(size, precision)
+        source = (model_name(size), [f"--quantization={PRECISIONS[precision].quantization}"])
+        for flash in ["on", "off"] * args.rounds:
+            print(f"{size} {precision}, flash attention {flash}", file=sys.stderr)
+            result = ours(*((str(gguf), []) if args.same_file else source), rows, args)
+            speeds = theirs(peer, gguf, flash, rows, args)
+            print(" ", result["tokens_per_s"], speeds, file=sys.stderr)
+            for name, speed in speeds.items():
+                other[name, precision] = max(other[name, precision], speed)
+                mine[name, precision] = max(mine[name, precision], result["tokens_per_s"][name])
+            beyond = result["peak_memory_bytes"] - result["weight_bytes"] - result["kv_bytes"]
+            extra[precision] = max(extra[precision], beyond / 1e6)
+
+    print(f"\nSmolLM2-{size}, {args.threads} threads, {result['numerics']['kernels']}")
+    print(f"on {result['processor']}: warmturn / llama.cpp, in tokens per second\n")
+    print("| row |", " | ".join(args.precision), "| ratio |")
+    print("|---|" + "--:|" * (len(args.precision) + 1))
+    for row in rows:
+        pairs = [(mine[row.name, each], other[row.name, each]) for each in args.precision]
+        cells = [f"{a:,.{1 if a < 100 else 0}f} / {b:,.{1 if b < 100 else 0}f}" for a, b in pairs]
+        ratio = geometric_mean(a / b for a, b in pairs)
+        print(f"| {row.title} |", " | ".join(cells), f"| **{ratio:.2f}** |")
+    cells = [f"{extra[precision]:.0f}" for precision in args.precision]
+    print("| our peak memory beyond weights and KV, MB |", " | ".join(cells), "| |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_peer_arguments(parser)
+    names = [row.name for row in ROWS]
+    parser.add_argument("--row", nargs="+", choices=names, default=names)
+    parser.add_argument("--threads", type=int, default=available_threads())
+    parser.add_argument("--repeats", type=int, default=3, help="runs of a row in each turn")
+    parser.add_argument("--rounds", type=int, default=1, help="each is two turns for both sides")
+    parser.add_argument("--same-file", action="store_true", help="warmturn reads the GGUF file too")
+    args = parser.parse_args()
+    for size in args.size:
+        compare(Peer(args.llama_dir), size, [row for row in ROWS if row.name in args.row], args)
+
+
+if __name__ == "__main__":
+    main()

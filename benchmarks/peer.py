@@ -1,0 +1,56 @@
+"""A llama.cpp built for this processor, and GGUF copies of the SmolLM2 models.
+
+Its folder holds bin/llama-* and SmolLM2-SIZE-{bf16,q8_0,q4_0}.gguf.
+"""
+
+import argparse
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Precision(NamedTuple):
+    quantization: str
+    gguf_type: str
+
+
+PRECISIONS = {
+    "bf16": Precision("none", "bf16"),
+    "int8": Precision("int8", "q8_0"),
+    "int4": Precision("int4", "q4_0"),
+}
+
+
+def model_name(size: str) -> str:
+    return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+
+
+def add_peer_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("llama_dir", type=Path, help="see docs/benchmarks.md")
+    parser.add_argument("--size", nargs="+", choices=["135M", "360M", "1.7B"], default=["135M"])
+    parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
+
+
+@dataclass(frozen=True)
+class Peer:
+    folder: Path
+
+    def gguf(self, size: str, precision: str) -> Path:
+        return self._existing(f"SmolLM2-{size}-{PRECISIONS[precision].gguf_type}.gguf")
+
+    def tool(self, name: str) -> Path:
+        return self._existing(f"bin/{name}")
+
+    def run(self, name: str, *flags: object, stderr: int = subprocess.PIPE) -> str:
+        command = [str(word) for word in (self.tool(name), *flags)]
+        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=stderr, text=True)
+        if done.returncode:
+            sys.exit(f"{name} failed:\n{(done.stderr or done.stdout)[-2000:]}")
+        return done.stdout
+
+    def _existing(self, name: str) -> Path:
+        if not (self.folder / name).exists():
+            sys.exit(f"{self.folder / name} is missing. docs/benchmarks.md says how to make it.")
+        return self.folder / name

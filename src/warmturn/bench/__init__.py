@@ -1,0 +1,1 @@
+"""Measuring an engine, and the machine it runs on."""

@@ -1,0 +1,40 @@
+"""What this machine can do, and what this process has taken of it."""
+
+import platform
+import re
+import resource
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+_SWEPT_BYTES = 1 << 30  # Well past any processor's cache.
+
+
+def read_bandwidth(threads: int) -> float:
+    """Bytes a second that a plain vectorised sweep reads from memory: the best of five."""
+    shares = np.array_split(np.ones(_SWEPT_BYTES // 4, np.int32), threads)
+    seconds = []
+    with ThreadPoolExecutor(threads) as readers:
+        for _ in range(5):
+            start = time.perf_counter()
+            list(readers.map(np.max, shares))
+            seconds.append(time.perf_counter() - start)
+    return _SWEPT_BYTES / min(seconds)
+
+
+def peak_memory() -> int:
+    """The most bytes this process has had resident."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+
+
+def processor_name() -> str:
+    with suppress(OSError):
+        if match := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return match[1]
+    return platform.processor() or platform.machine()
