@@ -13,6 +13,9 @@ from warmturn.errors import InputError, WarmturnError
 # name: (module:function or module:App, the line shown by `warmturn --help`)
 COMMANDS = {
     "chat": ("chat:chat", "Talk to a model in the terminal."),
+    "trace": ("trace:app", "Measure, convert and make request traces."),
+    "replay": ("replay:replay", "Send a trace to a server, and measure each request."),
+    "report": ("report:report", "Compare runs in one HTML file."),
 }
 
 

@@ -96,7 +96,9 @@ class TraceRecorder:
         if seen.session_id is None:
             session = self._conversation(seen.tokens, chain)
         else:
-            session = self._hash(chain[0] + seen.session_id.encode(errors="surrogatepass"))[:8].hex()
+            session = self._hash(chain[0] + seen.session_id.encode(errors="surrogatepass"))[
+                :8
+            ].hex()
         return TraceRequest(
             timestamp_s=round(seen.arrival, 6),
             input_length=len(seen.tokens) // 4,

@@ -41,15 +41,11 @@ class Trace:
     sha256: str | None = None  # Of the files it was read from.
     notes: tuple[str, ...] = ()  # What the reader skipped or inferred, for the user to see.
 
-    @property
-    def duration_s(self) -> float:
-        return max(request.timestamp_s for request in self.requests)
 
-    @property
-    def block_size(self) -> int | None:
-        """The size of a hash id's block, if the trace has exactly one."""
-        sizes = {request.block_size for request in self.requests if request.hash_ids}
-        return sizes.pop() if len(sizes) == 1 else None
+def common_block_size(requests: Sequence[TraceRequest]) -> int | None:
+    """The size of a hash id's block, if there is exactly one."""
+    sizes = {request.block_size for request in requests if request.hash_ids}
+    return sizes.pop() if len(sizes) == 1 else None
 
 
 def previous_turns(requests: Sequence[TraceRequest]) -> list[int]:
@@ -67,7 +63,11 @@ def prerequisites(requests: Sequence[TraceRequest]) -> list[list[int]]:
     """For each request, those that must finish first. One cut from the trace holds up nothing."""
     indices = {request.request_id: index for index, request in enumerate(requests)}
     return [
-        [index for index in (previous, *(indices.get(id, -1) for id in request.after)) if index >= 0]
+        [
+            index
+            for index in (previous, *(indices.get(id, -1) for id in request.after))
+            if index >= 0
+        ]
         for request, previous in zip(requests, previous_turns(requests), strict=True)
     ]
 
@@ -87,5 +87,9 @@ def encode_request(request: TraceRequest) -> bytes:
 
 def write_trace(requests: Iterable[TraceRequest], path: Path) -> None:
     """Writes our own format, compressed if the name ends in .gz."""
-    with gzip.GzipFile(path, "wb", 6, mtime=0) if path.suffix == ".gz" else path.open("wb") as file:
-        file.writelines(map(encode_request, requests))
+    with path.open("wb") as file:
+        if path.suffix != ".gz":
+            file.writelines(map(encode_request, requests))
+            return
+        with gzip.GzipFile("", "wb", 6, file, mtime=0) as packed:  # No name or time: equal bytes.
+            packed.writelines(map(encode_request, requests))

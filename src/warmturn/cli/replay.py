@@ -1,0 +1,158 @@
+"""`warmturn replay`: send a trace to a server, and measure it."""
+
+import asyncio
+import time
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from warmturn.cli.runs import (
+    DEFAULT_READING,
+    JsonFlag,
+    ReadFlags,
+    check_output,
+    load_trace,
+    print_json,
+    print_table,
+    warn,
+)
+from warmturn.cli.shared import stderr
+from warmturn.errors import InputError
+from warmturn.replay import run
+from warmturn.replay.options import ReplayOptions
+from warmturn.results.files import summary_path
+from warmturn.results.records import Record
+from warmturn.results.summary import Summary
+from warmturn.results.table import comparison, percent, seconds
+from warmturn.workload.trace import Trace
+
+LINE_EVERY_S = 10  # Progress, where stderr is no terminal.
+MAX_ERRORS_SHOWN = 3
+
+
+def replay(
+    trace: Path,
+    *,
+    output: Path = Path("run.jsonl"),
+    options: Annotated[ReplayOptions, Parameter(name="*")],
+    sweep: str | None = None,
+    api_key: Annotated[str | None, Parameter(env_var="WARMTURN_API_KEY")] = None,
+    json: JsonFlag = False,
+    reading: ReadFlags = DEFAULT_READING,
+) -> int:
+    """Send a trace to a server, and measure each request.
+
+    Parameters
+    ----------
+    trace
+        A trace, a folder of WEKA sessions, or `example`.
+    output
+        Gets one line per request. The summary goes beside it.
+    sweep
+        One run per load, such as 1,2,4: time scales, or concurrency limits with --no-pace.
+    api_key
+        Sent as a bearer token.
+    json
+        Print the summary as one JSON object.
+    """
+    if api_key and not (api_key.isascii() and api_key.isprintable()):
+        raise InputError("--api-key has characters that a header cannot carry. Check the key.")
+    plans = {output: options} if sweep is None else _sweep(sweep, options, output)
+    for path in plans:
+        check_output(path, [trace])
+        check_output(summary_path(path), [trace])
+    loaded = load_trace(trace, reading)
+    summaries: dict[Path, Summary] = {}
+    for path, plan in plans.items():
+        summaries[path] = summary = _run(loaded, plan, path, api_key)
+        if summary.interrupted:
+            break
+    if json:
+        runs = [{"output": str(path), "summary": each} for path, each in summaries.items()]
+        print_json(summary if sweep is None else {"runs": runs})
+    else:
+        print_table([path.name for path in summaries], comparison(list(summaries.values())))
+    if summary.interrupted:
+        return 130
+    return 0 if any(each.completed for each in summaries.values()) else 1
+
+
+def _sweep(text: str, options: ReplayOptions, output: Path) -> dict[Path, ReplayOptions]:
+    name, parse = ("time_scale", float) if options.pace else ("concurrency_limit", int)
+    flag = name.replace("_", "-")
+    try:
+        loads = [parse(part) for part in text.split(",")]
+    except ValueError:
+        raise InputError(f"--sweep is {text!r}. List values of --{flag}, such as 1,2,4.") from None
+    if getattr(options, name) != getattr(ReplayOptions, name):
+        raise InputError(f"--sweep sets --{flag} itself. Leave one out.")
+    check_output(output, [])
+    return {
+        output.with_name(f"{output.stem}.{flag}-{load:g}{output.suffix}"): replace(
+            options,
+            salt=options.salt and f"{options.salt}-{load:g}",
+            **{name: load},  # type: ignore[arg-type]
+        )
+        for load in loads
+    }
+
+
+def _run(trace: Trace, options: ReplayOptions, output: Path, api_key: str | None) -> Summary:
+    columns = (BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}")
+    with Progress(
+        *columns,
+        console=stderr,
+        transient=True,
+        refresh_per_second=2,
+        disable=not stderr.is_terminal,
+        redirect_stdout=False,
+    ) as bar:
+        display = _Display(bar)
+        summary = asyncio.run(run.replay(trace, options, output, api_key=api_key, observer=display))
+    for error, count in display.errors.most_common(MAX_ERRORS_SHOWN):
+        warn(f"{count:,} failed: {error}")
+    stderr.print(f"Wrote {output} and {summary_path(output)}.")
+    return summary
+
+
+class _Display(run.Observer):
+    def __init__(self, bar: Progress) -> None:
+        self.errors: Counter[str] = Counter()
+        self._bar, self._task = bar, bar.add_task("", total=None)
+        self._total = self._done = self._failed = self._cached = self._prompts = 0
+        self._ttft: float | None = None
+        self._last_line = time.monotonic()
+
+    def start(self, requests: int, description: str) -> None:
+        self._total = requests
+        stderr.print(f"Sending {description}.")
+
+    def warn(self, message: str) -> None:
+        warn(message)
+
+    def record(self, record: Record) -> None:
+        self._done += 1
+        self._ttft = record.ttft_s or self._ttft
+        if record.cached_tokens is not None:
+            self._cached += record.cached_tokens
+            self._prompts += record.whole_prompt
+        if record.error is not None:
+            if not self._failed and record.error != "interrupted":
+                warn(f"A request failed, and the run goes on: {record.error}")
+            self._failed += 1
+            self.errors[record.error] += 1
+
+    def load(self, running: int, waiting: int) -> None:
+        hits = percent(self._cached / self._prompts if self._prompts else None)
+        state = (
+            f"{running} running, {waiting} waiting, {self._failed} failed, "
+            f"hits {hits}, last TTFT {seconds(self._ttft)}"
+        )
+        self._bar.update(self._task, total=self._total, completed=self._done, description=state)
+        if not stderr.is_terminal and time.monotonic() - self._last_line > LINE_EVERY_S:
+            self._last_line = time.monotonic()
+            stderr.print(f"{self._done:,} of {self._total:,} done, {state}")

@@ -1,0 +1,1 @@
+"""Sends a trace to a live server, and measures each request."""

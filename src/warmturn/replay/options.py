@@ -1,0 +1,100 @@
+"""The settings of a replay."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+from urllib.parse import urlsplit, urlunsplit
+
+from warmturn.errors import InputError
+from warmturn.workload.driver import Pacing
+
+ApiName = Literal["auto", "generate", "completions", "chat", "llama"]
+HeaderMode = Literal["auto", "none", "routing-key", "target-worker"]
+
+_RANGES = {
+    "time_scale": (1e-6, 1e9),
+    "request_limit": (1, math.inf),
+    "concurrency_limit": (1, math.inf),
+    "request_timeout": (1e-3, 1e9),
+    "stream_idle_timeout": (1e-3, 1e9),
+    "slo_ttft": (1e-6, 1e9),
+    "slo_tpot": (1e-6, 1e9),
+    "workers": (1, math.inf),
+    "vocab_size": (2, 2**31),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplayOptions:
+    """How a trace is sent."""
+
+    url: str
+    """The server, such as http://127.0.0.1:8000."""
+    api: ApiName = "auto"
+    """The route: /generate, Completions, Chat, or llama-server's /completion."""
+    model: str | None = None
+    """The model to ask for. By default, the first that the server lists."""
+    pace: bool = True
+    """Follow timestamps and think times. --no-pace runs flat out."""
+    time_scale: float = 1.0
+    """Speed of the trace's clock: 2 runs twice as fast."""
+    request_limit: int | None = None
+    """Send only the first requests."""
+    concurrency_limit: int | None = None
+    """Most requests in flight. By default 32 flat out, and no limit when paced."""
+    stream: bool = True
+    """Stream replies. Without it, TTFT and TPOT are unknown."""
+    sessions: bool = False
+    """Over /generate, keep each session on the server and send only a turn's new tokens."""
+    request_timeout: float = 600.0
+    """Seconds that a whole request may take."""
+    stream_idle_timeout: float = 900.0
+    """Seconds that a stream may go without a byte."""
+    header_mode: HeaderMode = "auto"
+    """Tell a router each request's session, or its worker. With a plain URL, auto sends neither."""
+    workers: int | None = None
+    """Workers that target-worker spreads sessions over. By default the router is asked."""
+    slo_ttft: float | None = None
+    """Goodput counts requests whose first token came within this many seconds."""
+    slo_tpot: float | None = None
+    """Goodput counts requests that took at most this many seconds per output token."""
+    vocab_size: int | None = None
+    """The model's vocabulary, for servers that do not report it."""
+    salt: str | None = None
+    """Seeds the prompts. By default it is new each run, so that no run warms the next."""
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in _RANGES.items():
+            if (value := getattr(self, name)) is not None and not low <= value <= high:
+                allowed = f"{low:g} or more" if high == math.inf else f"{low:g} to {high:g}"
+                raise InputError(f"--{name.replace('_', '-')} is {value}. Use {allowed}.")
+        if self.sessions and self.api not in ("auto", "generate"):
+            raise InputError(f"--sessions needs --api generate, not {self.api}.")
+        if not self.pace and self.time_scale != 1:
+            raise InputError("--time-scale has no effect with --no-pace. Leave one out.")
+        if not self.stream and (self.slo_ttft or self.slo_tpot):
+            raise InputError("TTFT and TPOT targets need a stream. Leave out --no-stream.")
+        if self.workers and self.header_mode != "target-worker":
+            raise InputError("--workers has an effect only with --header-mode target-worker.")
+        base_url(self.url)
+
+    @property
+    def pacing(self) -> Pacing:
+        return Pacing(self.pace, self.time_scale, self.concurrency_limit)
+
+
+def base_url(url: str) -> str:
+    """The server's root, from an address given with or without `http://` and `/v1`."""
+    try:
+        parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or parts.query or parts.fragment:
+        raise InputError(f"--url {url!r} is not a server's address, like http://127.0.0.1:8000.")
+    if "@" in parts.netloc:
+        raise InputError("--url holds a user name or password. Pass a key with --api-key.")
+    path = parts.path.rstrip("/")
+    for route in ("/chat/completions", "/completions", "/generate", "/v1"):
+        path = path.removesuffix(route)
+    return urlunsplit((parts.scheme, parts.netloc, path, "", ""))

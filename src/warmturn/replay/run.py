@@ -1,0 +1,231 @@
+"""Runs the session driver against a clock and a server."""
+
+import asyncio
+import gc
+import resource
+import secrets
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from warmturn.replay.exchange import clock, connect
+from warmturn.replay.options import ReplayOptions
+from warmturn.replay.prompting import ChatCosts, ChatPrompts, TokenPrompts
+from warmturn.replay.sender import Sender
+from warmturn.replay.sessions import ServerSessions
+from warmturn.replay.strain import Strain
+from warmturn.replay.target import USUAL_VOCABULARY, Target, discover
+from warmturn.results.files import RunWriter
+from warmturn.results.records import Record
+from warmturn.results.summary import Slo, Summary, TraceInfo, summarize
+from warmturn.workload.driver import Dispatch, Driver
+from warmturn.workload.sharing import Sharing
+from warmturn.workload.trace import Trace, common_block_size
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Observer:
+    """Is told how a run goes. This one ignores it all."""
+
+    def start(self, requests: int, description: str) -> None: ...
+    def record(self, record: Record) -> None: ...
+    def load(self, running: int, waiting: int) -> None: ...
+    def warn(self, message: str) -> None: ...
+
+
+async def replay(
+    trace: Trace,
+    options: ReplayOptions,
+    output: Path,
+    *,
+    api_key: str | None = None,
+    observer: Observer | None = None,
+) -> Summary:
+    """Writes the rows and the summary. Ctrl-C ends the run early, with `interrupted` set."""
+    _allow_many_sockets()
+    async with connect(api_key) as http:
+        target = await discover(http, options)
+        costs = await ChatCosts.measure(target) if target.api == "chat" else None
+        with RunWriter(output) as writer:
+            return await _Run(trace, options, target, costs, writer, observer or Observer()).run()
+
+
+class _Run:
+    def __init__(
+        self,
+        trace: Trace,
+        options: ReplayOptions,
+        target: Target,
+        costs: ChatCosts | None,
+        writer: RunWriter,
+        observer: Observer,
+    ) -> None:
+        self._trace, self._options, self._target, self._costs = trace, options, target, costs
+        self._writer, self._observer = writer, observer
+        self._requests = requests = trace.requests[: options.request_limit]
+        self._sharing = sharing = Sharing.of(requests)
+        self._salt = options.salt or secrets.token_hex(8)
+        self._prompts = (
+            ChatPrompts(requests, sharing, target, self._salt, costs)
+            if costs
+            else TokenPrompts(requests, sharing, target, self._salt)
+        )
+        self._sessions = ServerSessions(target, secrets.token_hex(4))
+        self._sender = Sender(
+            requests, sharing, self._prompts, self._sessions, target, options, self._record
+        )
+        self._driver = Driver(requests, options.pacing)
+        self._changed = asyncio.Event()
+        self._warnings: list[str] = []
+
+    async def run(self) -> Summary:
+        self._observer.start(len(self._requests), self._description())
+        self._warn(self._warnings_before())
+        strain = Strain()
+        driving = asyncio.create_task(self._drive(strain))
+        try:
+            with _stopping(driving), _frozen_heap():
+                await asyncio.wait([driving])
+        finally:
+            driving.cancel()
+            await asyncio.wait([driving])
+            slowness = strain.warning()
+            self._write_summary(interrupted=not self._driver.done)  # Closing may take long.
+            await self._sessions.close_all()
+        if not driving.cancelled() and isinstance(failure := driving.exception(), ExceptionGroup):
+            raise failure.exceptions[0]
+        self._warn(self._warnings_after(slowness))
+        return self._write_summary(interrupted=driving.cancelled())
+
+    async def _drive(self, strain: Strain) -> None:
+        start = clock()
+        async with asyncio.TaskGroup() as tasks:
+            watching = tasks.create_task(self._watch(strain))
+            while not self._driver.done:
+                self._changed.clear()
+                for dispatch in self._driver.poll(clock() - start):
+                    tasks.create_task(self._send(dispatch, start))
+                due = self._driver.next_due
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(None if due is None else start + due - clock()):
+                        await self._changed.wait()
+            watching.cancel()
+
+    async def _send(self, dispatch: Dispatch, start: float) -> None:
+        await self._sender.send(dispatch, start)
+        self._driver.finish(dispatch.request, clock() - start)
+        self._changed.set()
+
+    async def _watch(self, strain: Strain) -> None:
+        warned = False
+        while True:
+            await strain.tick()
+            self._observer.load(self._driver.running, self._driver.waiting)
+            if not warned and strain.warning():
+                self._observer.warn("The driver is running late, which adds to measured latency.")
+                warned = True
+
+    def _record(self, record: Record) -> None:
+        self._writer.add(record)
+        self._observer.record(record)
+
+    def _description(self) -> str:
+        options, target = self._options, self._target
+        span = max(request.timestamp_s for request in self._requests) / options.time_scale
+        pace = f"paced over {span:,.0f} s or more" if options.pace else "flat out"
+        limit = f", {slots} at a time" if (slots := options.pacing.slots) else ""
+        return f"{len(self._requests):,} requests to {target.url} ({target.api} API), {pace}{limit}"
+
+    def _warn(self, messages: Iterator[str]) -> None:
+        for message in messages:
+            self._warnings.append(message)
+            self._observer.warn(message)
+
+    def _warnings_before(self) -> Iterator[str]:
+        target, lengths = self._target, self._sharing.input + self._sharing.output
+        if target.context and (too_long := int((lengths > target.context).sum())):
+            yield (
+                f"{too_long:,} requests need more than the server's {target.context:,} tokens of "
+                f"context. Scale with: warmturn trace convert --max-model-len {target.context}"
+            )
+        if self._costs is None and target.vocab_size is None:
+            yield (
+                f"The server does not report its vocabulary, so prompts use ids from "
+                f"{USUAL_VOCABULARY.start} to {USUAL_VOCABULARY[-1]}. --vocab-size sets it."
+            )
+        if self._costs is not None and not self._costs.measured:
+            yield "The server's tokenizer cannot be measured, so chat lengths are approximate."
+        if self._options.header_mode == "target-worker" and target.workers == 1:
+            yield "Every session goes to worker 0. --workers says how many the router has."
+
+    def _warnings_after(self, slowness: str | None) -> Iterator[str]:
+        if slowness:
+            yield slowness
+        if count := self._sender.wrong_lengths:
+            yield (
+                f"{count:,} replies had another length than was asked for. "
+                "The server ignores ignore_eos, or ran out of context."
+            )
+        if isinstance(self._prompts, TokenPrompts) and (count := self._prompts.unknown_outputs):
+            yield (
+                f"The server gave no token ids for {count:,} replies and has no /tokenize, so "
+                "later turns hold made-up outputs and hit the cache less. Try --api chat."
+            )
+        if count := self._sessions.left_open:
+            yield f"The server did not close {count:,} sessions when asked."
+
+    def _write_summary(self, interrupted: bool) -> Summary:
+        options, trace = self._options, self._trace
+        summary = summarize(self._writer.records, Slo(options.slo_ttft, options.slo_tpot))
+        summary.block_size = common_block_size(self._requests)
+        ideal = self._sharing.ideal_hit_rate
+        summary.trace = TraceInfo(trace.name, trace.sha256, trace.format, ideal)
+        summary.settings = self._settings()
+        summary.interrupted, summary.warnings = interrupted, self._warnings
+        self._writer.finish(summary)
+        return summary
+
+    def _settings(self) -> dict[str, Any]:
+        found = {
+            name: getattr(self._target, name) for name in ("url", "api", "model", "vocab_size")
+        }
+        used = {"salt": self._salt, "concurrency_limit": self._options.pacing.slots}
+        return asdict(self._options) | found | used
+
+
+@contextmanager
+def _stopping(task: asyncio.Task[None]) -> Iterator[None]:
+    """Makes Ctrl-C and SIGTERM cancel the task. After this block they act as before."""
+    loop = asyncio.get_running_loop()
+    signals = _STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.getsignal(number) for number in signals}
+    for number in signals:
+        loop.add_signal_handler(number, task.cancel)
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            loop.remove_signal_handler(number)
+            signal.signal(number, handler)
+
+
+@contextmanager
+def _frozen_heap() -> Iterator[None]:
+    """Keeps the collector from walking a large trace in the middle of a measurement."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+def _allow_many_sockets() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        wanted = 65_536 if hard == resource.RLIM_INFINITY else hard
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

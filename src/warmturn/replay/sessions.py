@@ -1,0 +1,58 @@
+"""Sessions held by the server, so that a turn sends only its new tokens."""
+
+import asyncio
+from array import array
+from dataclasses import dataclass, field
+from itertools import count
+
+from warmturn.replay.apis import RequestFailed
+from warmturn.replay.target import Refused, Target
+
+
+@dataclass
+class _Open:
+    id: str
+    headers: dict[str, str]
+    history: "array[int]" = field(default_factory=lambda: array("q"))
+
+
+class ServerSessions:
+    def __init__(self, target: Target, tag: str) -> None:
+        self.left_open = 0
+        self._target = target
+        self._ids = (f"replay-{tag}-{number}" for number in count())
+        self._open: dict[str, _Open] = {}
+
+    async def begin_turn(
+        self, session: str, prompt: list[int], headers: dict[str, str]
+    ) -> tuple[str, int]:
+        """Returns the server's id for the session, and how many of the prompt's tokens it holds."""
+        if held := self._open.get(session):
+            length = len(held.history)
+            if length < len(prompt) and prompt[:length] == held.history.tolist():
+                return held.id, length
+            await self.close(session)
+        # Noted first, so that an interruption during the call still closes it.
+        held = self._open[session] = _Open(next(self._ids), headers)
+        body = {"session_id": held.id, "capacity_of_str_len": 2**30, "streaming": True}
+        try:
+            await self._target.call("/open_session", body, headers)
+        except Refused:
+            del self._open[session]
+            raise
+        return held.id, 0
+
+    def end_turn(self, session: str, sent: list[int], output: list[int]) -> None:
+        self._open[session].history.extend(sent + output)
+
+    async def close(self, session: str) -> None:
+        if (held := self._open.get(session)) is None:
+            return
+        try:
+            await self._target.call("/close_session", {"session_id": held.id}, held.headers)
+        except RequestFailed as error:
+            self.left_open += not (isinstance(error, Refused) and error.status == 404)
+        del self._open[session]
+
+    async def close_all(self) -> None:
+        await asyncio.gather(*map(self.close, list(self._open)))

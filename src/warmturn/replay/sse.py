@@ -1,0 +1,42 @@
+"""Splits a byte stream into the data of its server-sent events."""
+
+MAX_EVENT_BYTES = 64 << 20
+
+
+class EventTooLong(ValueError):
+    pass
+
+
+class EventSplitter:
+    def __init__(self) -> None:
+        self._rest = b""
+
+    def feed(self, data: bytes) -> list[bytes]:
+        text = self._rest + data
+        if b"\r" in text:
+            text = text.replace(b"\r\n", b"\n")
+        *events, self._rest = text.split(b"\n\n")
+        if len(self._rest) > MAX_EVENT_BYTES:
+            raise EventTooLong(f"an event is over {MAX_EVENT_BYTES >> 20} MiB")
+        found = []
+        for event in events:
+            if event.startswith(b"data: ") and b"\n" not in event:
+                found.append(event[6:])
+            elif joined := _data(event):
+                found.append(joined)
+        return found
+
+    def end(self) -> list[bytes]:
+        """The last event, of a server that did not close it with a blank line."""
+        return self.feed(b"\n\n")
+
+
+def _data(event: bytes) -> bytes:
+    lines = []
+    for line in event.split(b"\n"):
+        field, _, value = line.partition(b":")
+        if field == b"data":
+            lines.append(value.strip())
+        elif field == b"error":  # As older llama-servers report a failure.
+            return b'{"error":%s}' % value
+    return b"\n".join(lines)

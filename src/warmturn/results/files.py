@@ -1,0 +1,98 @@
+"""A run on disk: `run.jsonl`, and `run.jsonl.summary.json` beside it."""
+
+import codecs
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import msgspec
+
+from warmturn.errors import InputError
+from warmturn.results.records import Record
+from warmturn.results.summary import VERSION, Summary, summarize
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    records: list[Record]
+    summary: Summary
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+def summary_path(path: Path) -> Path:
+    return path.with_name(path.name + ".summary.json")
+
+
+class RunWriter:
+    """Each record reaches the file whole, as it is added."""
+
+    def __init__(self, path: Path) -> None:
+        self.records: list[Record] = []
+        self._summary_path = summary_path(path)
+        try:
+            self._file = path.open("wb")
+            self._summary_path.unlink(missing_ok=True)  # It describes the run being replaced.
+        except OSError as error:
+            raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def add(self, record: Record) -> None:
+        self._file.write(msgspec.json.encode(record) + b"\n")
+        self._file.flush()
+        self.records.append(record)
+
+    def finish(self, summary: Summary) -> None:
+        self._summary_path.write_bytes(msgspec.json.format(msgspec.json.encode(summary)) + b"\n")
+
+
+def read_run(path: Path, name: str) -> Run:
+    """A run that was killed before it wrote its summary gets one from its records."""
+    try:
+        records = _read_records(path)
+        summary = _read_summary(summary_path(path))
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
+    if summary is None or summary.requests != len(records):
+        problem = "is missing" if summary is None else f"counts {summary.requests:,} requests"
+        summary = summarize(records)
+        summary.warnings = [f"The summary file {problem}: figures come from the rows alone."]
+    return Run(name, records, summary)
+
+
+def _read_records(path: Path) -> list[Record]:
+    decode, records = msgspec.json.Decoder(Record).decode, []
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                if text := line.removeprefix(codecs.BOM_UTF8).strip():
+                    records.append(decode(text))
+            except (ValueError, msgspec.DecodeError, RecursionError) as error:
+                raise InputError(
+                    f"{path}, line {number}: not a row of results ({error}). "
+                    "Name a file that `warmturn replay --output` wrote."
+                ) from None
+    if not records:
+        raise InputError(f"{path} holds no requests.")
+    return records
+
+
+def _read_summary(path: Path) -> Summary | None:
+    if not path.exists():
+        return None
+    text = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+    try:
+        version = msgspec.json.decode(text, type=_Versioned).version
+        if version <= VERSION:
+            return msgspec.json.decode(text, type=Summary)
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise InputError(f"{path} is damaged ({error}). Delete it to use the rows alone.") from None
+    raise InputError(f"{path} has version {version}; this warmturn reads {VERSION}. Upgrade it.")

@@ -1,0 +1,83 @@
+"""Every hashed block of a trace in flat arrays, matched by its whole prefix."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmturn.errors import InputError
+from warmturn.workload.mixing import Hashes, mix
+from warmturn.workload.trace import TraceRequest, pack_ids
+
+MAX_BLOCKS = 2**31 - 1
+
+Ints = NDArray[np.int64]
+Indices = NDArray[np.int32]
+
+_BATCH = 4096  # Requests hashed together: few enough for the arrays to stay in the CPU's cache.
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Two blocks are the same only if their ids and sizes, and all before them, are."""
+
+    starts: Ints  # Request r's blocks are starts[r] to starts[r + 1].
+    owner: Indices  # The request of each block.
+    end: Indices  # Its end in the prompt. A partial block's lies past the prompt's.
+    first: Indices  # The first block that is the same: itself, if it is new.
+    previous: Indices  # The latest earlier one, or -1.
+
+    @classmethod
+    def of(cls, requests: Sequence[TraceRequest]) -> "Blocks":
+        counts = np.array([len(request.hash_ids) for request in requests], np.int64)
+        starts = np.concatenate([[0], counts.cumsum()])
+        if (total := int(starts[-1])) > MAX_BLOCKS:
+            raise InputError(f"The trace has {total:,} hash ids; the limit is {MAX_BLOCKS:,}.")
+        keys, end = np.empty(total, np.uint64), np.empty(total, np.int32)
+        for low in range(0, len(requests), _BATCH):
+            high = min(low + _BATCH, len(requests))
+            span = slice(starts[low], starts[high])
+            keys[span], end[span] = _keys(requests[low:high], counts[low:high])
+        owner = np.repeat(np.arange(len(requests), dtype=np.int32), counts)
+        return cls(starts, owner, end, *_occurrences(keys))
+
+
+def running_sums(values: Ints, counts: Ints) -> Ints:
+    """Cumulative sums that restart after each count. They wrap at 64 bits."""
+    sums = np.concatenate([[0], values.cumsum()])
+    return sums[1:] - np.repeat(sums[counts.cumsum() - counts], counts)
+
+
+def _keys(requests: Sequence[TraceRequest], counts: Ints) -> tuple[Hashes, Ints]:
+    packed = [
+        r.hash_ids if isinstance(r.hash_ids, array) else pack_ids(r.hash_ids) for r in requests
+    ]
+    ids = np.frombuffer(bytearray().join(packed), np.uint64)  # type: ignore[arg-type]
+    sizes = np.repeat(np.array([r.block_size or 0 for r in requests], np.int64), counts)
+    if uneven := [length for r in requests if r.block_lengths for length in r.block_lengths]:
+        sizes[sizes == 0] = uneven
+    end = running_sums(sizes, counts)
+    links = mix(mix(ids) + end.view(np.uint64))
+    return running_sums(links.view(np.int64), counts).view(np.uint64), end
+
+
+def _occurrences(keys: Hashes) -> tuple[Indices, Indices]:
+    """For each key, the index of its first occurrence, and of the one before it."""
+    first, previous = np.arange(len(keys), dtype=np.int32), np.full(len(keys), -1, np.int32)
+    if not len(keys):
+        return first, previous
+    order = keys.argsort()
+    keys = keys[order]
+    same = np.concatenate([[False], keys[1:] == keys[:-1]])
+    repeated = same | np.roll(same, -1)
+    # Sorting group and index as one integer is several times faster than a stable argsort.
+    order, same = order[repeated], same[repeated]
+    groups = (~same).cumsum()
+    order |= groups << 32
+    order.sort()
+    order &= 2**32 - 1
+    first[order] = order[~same][groups - 1]
+    previous[order[same]] = order[np.roll(same, -1)]
+    return first, previous

@@ -1,0 +1,80 @@
+"""Puts requests in time order, numbers the turns, and checks that every request can be sent."""
+
+from collections import defaultdict
+from graphlib import CycleError, TopologicalSorter
+
+from warmturn.workload.readers.options import BadTrace, shown
+from warmturn.workload.readers.tabular import Found
+from warmturn.workload.trace import TraceRequest, prerequisites
+
+
+def in_order(found: Found) -> list[TraceRequest]:
+    times = [request.timestamp_s for request in found.requests]
+    order = sorted(range(len(times)), key=times.__getitem__)
+    places: defaultdict[str, list[int]] = defaultdict(list)
+    for place, index in enumerate(order):
+        if (session := found.requests[index].session_id) is not None:
+            places[session].append(place)
+    for session_places in places.values():
+        turns = _turns([order[place] for place in session_places], found)
+        for place, index in zip(session_places, turns, strict=True):
+            order[place] = index
+    requests = [found.requests[index] for index in order]
+    if (start := min(times)) != 0:
+        for request in requests:
+            request.timestamp_s = round(request.timestamp_s - start, 6)
+    _name(requests, order, found)
+    if any(request.after for request in requests):
+        _check_waits(requests, [found.lines[index] for index in order])
+    return requests
+
+
+def _turns(indices: list[int], found: Found) -> list[int]:
+    """One session's requests: by their turn numbers if they have them, else as they came."""
+    requests = found.requests
+    unnumbered = [index for index in indices if requests[index].turn is None]
+    if len(unnumbered) == len(indices):
+        for turn, index in enumerate(indices, 1):
+            requests[index].turn = turn
+        return indices
+    if unnumbered:
+        cause = (
+            "turn is missing, though other rows of the session have one. Give it to all or none."
+        )
+        raise BadTrace(cause, found.lines[unnumbered[0]])
+    by_turn: dict[int, int] = {}
+    for index in indices:
+        request = requests[index]
+        if (first := by_turn.setdefault(request.turn or 0, index)) != index:
+            cause = f"session {shown(request.session_id)} has turn {request.turn} twice"
+            raise BadTrace(f"{cause}, here and on line {found.lines[first]}.", found.lines[index])
+    return [by_turn[turn] for turn in sorted(by_turn)]
+
+
+def _name(requests: list[TraceRequest], order: list[int], found: Found) -> None:
+    taken: dict[str, int] = {}
+    for request, index in zip(requests, order, strict=True):
+        id = request.request_id
+        if id is not None and (first := taken.setdefault(id, index)) != index:
+            cause = f"the request id {shown(id)} is also on line {found.lines[first]}."
+            raise BadTrace(f"{cause} Make ids unique, or leave them out.", found.lines[index])
+    for number, request in enumerate(requests, 1):
+        if request.request_id is None:
+            id = f"r{number}"
+            while id in taken:
+                id += "+"
+            request.request_id = id
+
+
+def _check_waits(requests: list[TraceRequest], lines: list[int]) -> None:
+    ids = {request.request_id for request in requests}
+    for request, line in zip(requests, lines, strict=True):
+        for id in request.after:
+            if id not in ids:
+                raise BadTrace(f"after names {shown(id)}, which is no request's id.", line)
+    try:
+        TopologicalSorter(dict(enumerate(prerequisites(requests)))).prepare()
+    except CycleError as error:
+        index = error.args[1][0]
+        cause = f"request {shown(requests[index].request_id)} waits, through after, for itself."
+        raise BadTrace(cause, lines[index]) from None

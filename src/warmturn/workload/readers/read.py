@@ -1,0 +1,92 @@
+"""Reads a file, or a folder of WEKA sessions, into a `Trace`."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+
+from warmturn.errors import InputError
+from warmturn.workload.readers.files import read_lines, read_records
+from warmturn.workload.readers.options import BadTrace, Format, ReadOptions
+from warmturn.workload.readers.order import in_order
+from warmturn.workload.readers.rows import as_object, is_header, recognise, typed_rows, unit_in_name
+from warmturn.workload.readers.tabular import Found, read_rows
+from warmturn.workload.readers.weka import WekaReader
+from warmturn.workload.trace import MAX_LENGTH, Trace
+
+EXAMPLE = Path(__file__).parent.parent / "example.jsonl"
+
+_SUFFIXES = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
+
+
+def read_trace(path: str | os.PathLike[str], options: ReadOptions | None = None) -> Trace:
+    """The name `example` stands for the packaged trace, unless a file has that name."""
+    options, source = options or ReadOptions(), Path(path)
+    if options.block_size is not None and not 1 <= options.block_size <= MAX_LENGTH:
+        raise InputError(f"--block-size is {options.block_size}. Use 1 to {MAX_LENGTH:,}.")
+    if str(source) == "example" and not source.is_file():
+        source = EXAMPLE
+    reader = _Reader(options, in_folder=source.is_dir())
+    with _blaming(source):
+        for file in _files(source):
+            with _blaming(file):
+                reader.read(file)
+        if not reader.found.requests:
+            raise BadTrace("it holds no requests.")
+        requests = in_order(reader.found)
+    name = source.resolve().name if reader.in_folder else source.name
+    return Trace(requests, name, reader.format, reader.hash.hexdigest(), (*reader.found.notes,))
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BadTrace as error:
+        raise InputError(f"{path}{f', line {error.line}' if error.line else ''}: {error}") from None
+    except OSError as error:
+        raise InputError(f"Cannot read the trace {path}: {error.strerror}.") from None
+
+
+def _files(source: Path) -> list[Path]:
+    if not source.is_dir():
+        return [source]
+    files = [
+        path
+        for path in sorted(source.iterdir())
+        if path.name.lower().endswith(_SUFFIXES) and not path.name.startswith(".")
+    ]
+    if not files:
+        raise BadTrace("the folder holds no WEKA session (.json or .json.gz). Name a trace file.")
+    return files
+
+
+class _Reader:
+    def __init__(self, options: ReadOptions, in_folder: bool) -> None:
+        self.in_folder = in_folder
+        self.found = Found()
+        self.hash = hashlib.sha256()
+        self.format: Format = "weka"
+        self._options = options
+        self._weka = WekaReader(options, self.found)
+
+    def read(self, path: Path) -> None:
+        records = read_records(read_lines(path, self.hash.update), is_header)
+        objects = (
+            (n, value) for n, row in records.rows if (value := as_object(row, n)) is not None
+        )
+        if (first := next(objects, None)) is None:
+            return
+        if records.title:
+            self.found.notes.append(f"Skipped {records.title} title line(s) in {path.name}.")
+        self.format = self._options.format or recognise(first[1])
+        if self.format == "weka":
+            for line, session in chain([first], objects):
+                self._weka.add(session, line, f"{path.name.partition('.')[0]}-{line}")
+        elif self.in_folder:
+            raise BadTrace("only WEKA sessions are read as a folder. Name one trace file.")
+        else:
+            rows = typed_rows(chain([first], records.rows), records.decimal_comma)
+            read_rows(rows, path, self.format, unit_in_name(first[1]), self._options, self.found)

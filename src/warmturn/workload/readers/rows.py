@@ -1,0 +1,182 @@
+"""One typed row for all the formats that hold a request per line, and how each is recognised."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from typing import Annotated, Any
+
+import msgspec
+
+from warmturn.workload.readers import values
+from warmturn.workload.readers.files import parse_json
+from warmturn.workload.readers.options import BadTrace, Format, TimeUnit, shown
+from warmturn.workload.trace import MAX_LENGTH, MAX_SECONDS
+
+_Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_LENGTH)]
+_Positive = Annotated[int, msgspec.Meta(ge=1, le=MAX_LENGTH)]
+
+
+class Row(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    """A tidy JSON line decodes straight into this. Any other goes through `_untidy`."""
+
+    input_length: _Count
+    output_length: _Count
+    timestamp_s: float | None = None
+    timestamp: Any = None
+    session_id: str | int | None = None
+    turn: _Positive | None = None
+    hash_ids: list[int] | dict[str, list[int]] | None = None
+    block_size: _Positive | None = None
+    block_lengths: list[_Positive] | None = None
+    think_time_s: Annotated[float, msgspec.Meta(ge=0, le=MAX_SECONDS)] | None = None
+    request_id: str | int | None = None
+    parent_session_id: str | int | None = None
+    after: tuple[str, ...] = ()
+    version: _Positive | None = None
+    chat_id: str | int | None = None
+    parent_chat_id: str | int | None = None
+    type: Any = None
+
+
+def _hash_ids(value: Any, _: bool = False) -> list[int] | dict[str, list[int]]:
+    if isinstance(value, dict):
+        return {part: id_list(ids) for part, ids in value.items()}
+    return id_list(value)
+
+
+def id_list(value: Any) -> list[int]:
+    if isinstance(value, list) and set(map(type, value)) <= {int}:
+        return value
+    return [] if value is None else [values.hash_id(item) for item in values.items(value)]
+
+
+_PARSERS: dict[str, Callable[[Any, bool], Any]] = {
+    "input_length": values.count,
+    "output_length": values.count,
+    "timestamp": values.moment,
+    "session_id": values.name,
+    "turn": values.positive,
+    "hash_ids": _hash_ids,
+    "block_size": values.positive,
+    "block_lengths": lambda value, _: [values.positive(item) for item in values.items(value)],
+    "think_time_s": values.pause,
+    "request_id": values.name,
+    "parent_session_id": values.name,
+    "after": lambda value, _: tuple(map(values.name, values.items(value))),
+    "version": values.positive,
+    "chat_id": values.name,
+    "parent_chat_id": values.name,
+}
+_UNIT_COLUMNS: dict[str, TimeUnit] = {
+    "timestamps": "s",
+    "timestampms": "ms",
+    "timestampus": "us",
+    "timestampns": "ns",
+}
+_FIELDS = {
+    **{field.replace("_", ""): field for field in _PARSERS},
+    **dict.fromkeys(_UNIT_COLUMNS, "timestamp"),
+    **dict.fromkeys(
+        ["contexttokens", "requesttokens", "inputtokens", "prompttokens"], "input_length"
+    ),
+    **dict.fromkeys(
+        ["generatedtokens", "responsetokens", "outputtokens", "completiontokens"], "output_length"
+    ),
+}
+_REQUIRED = ("timestamp", "input_length", "output_length")
+_NOT_MOONCAKE = {"sessionid", "turn", "blocksize", "thinktimes"}
+
+
+@lru_cache(maxsize=4096)
+def fold(name: str) -> str:
+    """A field's name without case or punctuation."""
+    if name.strip().lower() == "timestamps":  # A plural, not a unit.
+        return "timestamp"
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def is_header(cells: list[str]) -> bool:
+    return len({_FIELDS.get(fold(cell)) for cell in cells if len(cell) < 64} & {*_REQUIRED}) > 1
+
+
+def unit_in_name(record: Iterable[str]) -> TimeUnit | None:
+    return next((_UNIT_COLUMNS[name] for name in map(fold, record) if name in _UNIT_COLUMNS), None)
+
+
+def recognise(record: dict[str, Any]) -> Format:
+    fields = {fold(name): value for name, value in record.items()}
+    if "requests" in fields:
+        return "weka"
+    if "tokenlength" in fields:
+        raise BadTrace("it is one of RAGPulse's length tables. Name the trace beside it.")
+    if "timestamps" in fields:
+        return "warmturn"
+    if "parentchatid" in fields:
+        return "bailian"
+    if isinstance(fields.get("hashids"), dict):
+        return "ragpulse"
+    if "contexttokens" in fields:
+        return "azure"
+    if "requesttokens" in fields:
+        return "burstgpt"
+    if "hashids" in fields and not fields.keys() & _NOT_MOONCAKE:
+        return "mooncake"
+    return "generic"
+
+
+def as_object(record: Any, line: int) -> dict[str, Any] | None:
+    """None for a line that holds nothing."""
+    value = parse_json(record, line) if isinstance(record, str) else record
+    if value is not None and not isinstance(value, dict):
+        raise BadTrace(f"expected a JSON object, not {shown(value)}.", line)
+    return value
+
+
+def typed_rows(
+    records: Iterable[tuple[int, Any]], decimal_comma: bool
+) -> Iterator[tuple[int, Row]]:
+    """Yields rows whose `timestamp` is a float, or the text of a date."""
+    decode = msgspec.json.Decoder(Row).decode
+    for line, record in records:
+        if isinstance(record, str):
+            try:
+                row = decode(record)
+                time = row.timestamp if row.timestamp_s is None else row.timestamp_s
+                if type(time) is float or type(time) is int:
+                    row.timestamp = float(time)
+                    yield line, row
+                    continue
+            except (msgspec.DecodeError, RecursionError, OverflowError):
+                pass
+            if (record := as_object(record, line)) is None:
+                continue
+        yield line, _untidy(record, line, decimal_comma)
+
+
+@lru_cache(maxsize=256)
+def _columns(names: tuple[str, ...]) -> list[tuple[str, str]]:
+    """Pairs each field with the name it has in a record. One with a unit outranks `timestamp`."""
+    found: dict[str, str] = {}
+    for name in sorted(names, key=lambda name: fold(name) not in _UNIT_COLUMNS):
+        if field := _FIELDS.get(fold(name)):
+            if field not in found:
+                found[field] = name
+            elif fold(name) != "timestamp" or fold(found[field]) == "timestamp":
+                raise BadTrace(f"{shown(found[field])} and {shown(name)} mean the same. Keep one.")
+    return list(found.items())
+
+
+def _untidy(record: dict[str, Any], line: int, decimal_comma: bool) -> Row:
+    fields = {}
+    for field, name in _columns(tuple(record)):
+        if not values.is_blank(value := record[name]):
+            try:
+                fields[field] = _PARSERS[field](value, decimal_comma)
+            except ValueError as error:
+                raise BadTrace(f"{name.strip()} {shown(value)} {error}.", line) from None
+    for field in _REQUIRED:
+        if field not in fields:
+            wanted = "timestamp_s" if field == "timestamp" else field
+            name = dict(_columns(tuple(record))).get(field, wanted).strip()
+            raise BadTrace(f"{name} is missing. Every request needs a time and two lengths.", line)
+    return Row(**fields)

@@ -1,0 +1,161 @@
+"""Reads the formats that hold a request per line: all but WEKA's."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from warmturn.workload.readers import values
+from warmturn.workload.readers.options import BadTrace, Format, ReadOptions, TimeUnit
+from warmturn.workload.readers.ragpulse import Chunks
+from warmturn.workload.readers.rows import Row
+from warmturn.workload.readers.times import to_seconds
+from warmturn.workload.trace import VERSION, TraceRequest, pack_ids
+
+_TIME_UNITS: dict[Format, TimeUnit] = {
+    "warmturn": "s",
+    "mooncake": "ms",
+    "bailian": "s",
+    "ragpulse": "s",
+    "burstgpt": "s",
+}
+_BLOCK_SIZES = {"mooncake": 512, "bailian": 16}
+
+
+@dataclass
+class Found:
+    """Requests in file order, with the line of each."""
+
+    requests: list[TraceRequest] = field(default_factory=list)
+    lines: list[int] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def read_rows(
+    rows: Iterable[tuple[int, Row]],
+    path: Path,
+    format: Format,
+    named_unit: TimeUnit | None,
+    options: ReadOptions,
+    found: Found,
+) -> None:
+    block_size = options.block_size or _BLOCK_SIZES.get(format)
+    chunks = Chunks(path.parent, found.notes) if format == "ragpulse" else None
+    times, parents = [], []
+    for line, row in rows:
+        request = _request(row, line, block_size)
+        if chunks is not None:
+            chunks.assign(request, line)
+        if format == "bailian":
+            request.request_id, request.turn = _text(row.chat_id), None
+            parents.append(_text(row.parent_chat_id))
+        times.append(row.timestamp)
+        found.requests.append(request)
+        found.lines.append(line)
+    if not times:
+        return
+    unit = options.time_unit or named_unit or _usual_unit(format, options, times)
+    seconds = to_seconds(times, found.lines, unit, options.date_order)
+    for request, time in zip(found.requests, seconds, strict=True):
+        request.timestamp_s = time
+    if format == "bailian":
+        _sessions_from_parents(found, parents)
+    _settle_blocks(found)
+
+
+def _usual_unit(format: Format, options: ReadOptions, times: list[float | str]) -> TimeUnit | None:
+    if format == "mooncake" and options.format is None:
+        # Mooncake's clock counts whole milliseconds. Others borrow its fields and count seconds.
+        whole = all(isinstance(time, float) and time.is_integer() for time in times)
+        return "ms" if whole else None
+    return _TIME_UNITS.get(format)
+
+
+def _text(value: str | int | None) -> str | None:
+    return None if value is None else str(value).strip() or None
+
+
+def _request(row: Row, line: int, block_size: int | None) -> TraceRequest:
+    if row.version is not None and row.version > VERSION:
+        cause = f"the trace has format version {row.version}, and this warmturn reads {VERSION}."
+        raise BadTrace(f"{cause} Upgrade warmturn.", line)
+    request = TraceRequest(
+        0.0,
+        row.input_length,
+        row.output_length,
+        _text(row.session_id),
+        row.turn,
+        think_time_s=row.think_time_s,
+        request_id=_text(row.request_id),
+        parent_session_id=_text(row.parent_session_id),
+        after=row.after,
+    )
+    if ids := row.hash_ids:
+        if isinstance(ids, dict):
+            ids = [id for part in ids.values() for id in part]
+        try:
+            request.hash_ids = pack_ids(ids)
+        except OverflowError:
+            request.hash_ids = pack_ids(map(values.hash_id, ids))
+        request.block_lengths = row.block_lengths
+        request.block_size = None if row.block_lengths else row.block_size or block_size
+    return request
+
+
+def _sessions_from_parents(found: Found, parents: list[str | None]) -> None:
+    """Names each session after its root. One that was cut from the file still joins its heirs."""
+    parent_of: dict[str, str | None] = {}
+    for request, parent, line in zip(found.requests, parents, found.lines, strict=True):
+        if request.request_id is None:
+            raise BadTrace("chat_id is missing.", line)
+        parent_of[request.request_id] = None if parent == "-1" else parent
+    roots: dict[str, str] = {}
+    for request, line in zip(found.requests, found.lines, strict=True):
+        chat, path = str(request.request_id), []
+        while chat not in roots and (parent := parent_of.get(chat)) is not None:
+            path.append(chat)
+            chat = parent
+            if len(path) > len(parent_of):
+                raise BadTrace("following parent_chat_id leads round in a circle.", line)
+        request.session_id = roots.get(chat, chat)
+        roots.update(dict.fromkeys(path, request.session_id))
+
+
+def _settle_blocks(found: Found) -> None:
+    """Gives every row's hash ids a size, and checks that they fit its prompt."""
+    unsized = [r for r in found.requests if r.hash_ids and not (r.block_size or r.block_lengths)]
+    if unsized:
+        size = _inferred_block_size(unsized)
+        found.notes.append(
+            f"Rows state no block_size. Taking {size}, which fits them all; --block-size overrides."
+        )
+        for request in unsized:
+            request.block_size = size
+    for request, line in zip(found.requests, found.lines, strict=True):
+        count = len(request.hash_ids)
+        if lengths := request.block_lengths:
+            if len(lengths) != count or sum(lengths[:-1]) >= request.input_length:
+                cause = "block_lengths needs one length per hash id, each starting in the prompt."
+                raise BadTrace(cause, line)
+        elif count and (count - 1) * (request.block_size or 0) >= request.input_length:
+            raise BadTrace(
+                f"{count:,} hash ids of {request.block_size} tokens are too many for a prompt of "
+                f"{request.input_length:,}. Set the row's block_size, or pass --block-size.",
+                line,
+            )
+
+
+def _inferred_block_size(requests: list[TraceRequest]) -> int:
+    """A size that explains every row's count of ids, whether or not a partial block has one."""
+    shapes = {(request.input_length, len(request.hash_ids)) for request in requests}
+    with_partial = range(
+        max(-(-length // ids) for length, ids in shapes) or 1,
+        min((length - 1) // (ids - 1) if ids > 1 else 2**24 for length, ids in shapes) + 1,
+    )
+    without = range(
+        max(length // (ids + 1) for length, ids in shapes) + 1,
+        min(length // ids for length, ids in shapes) + 1,
+    )
+    for sizes in (with_partial, without):
+        if sizes:
+            return next((2**power for power in range(25) if 2**power in sizes), sizes[0])
+    raise BadTrace("no one block size fits its hash_ids. Say which they use with --block-size.")

@@ -1,0 +1,120 @@
+"""WEKA's coding-agent traces: one JSON object per session, with sub-agents nested in it."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from warmturn.workload.readers import values
+from warmturn.workload.readers.options import BadTrace, ReadOptions, shown
+from warmturn.workload.readers.rows import fold, id_list
+from warmturn.workload.readers.tabular import Found
+from warmturn.workload.readers.times import PER_SECOND
+from warmturn.workload.trace import TraceRequest, pack_ids
+
+MAX_NESTING = 16  # Sub-agents within sub-agents.
+
+_ID_BITS = 40  # Local ids are moved apart by the session's number, above these bits.
+_T = TypeVar("_T")
+
+
+class WekaReader:
+    """Adds sessions to `found`, each starting at time 0."""
+
+    def __init__(self, options: ReadOptions, found: Found) -> None:
+        self._options, self._found = options, found
+        self._names: set[str] = set()
+        self._line, self._block_size, self._id_offset = 0, 64, 0
+
+    def add(self, record: dict[str, Any], line: int, default_name: str) -> None:
+        self._line = line
+        session = self._fields(record, "the session")
+        name = self._get(session, "id", values.name, "the session") or default_name
+        if name in self._names:
+            raise BadTrace(f"the session {shown(name)} appears twice. Remove one.", line)
+        stated = self._get(session, "blocksize", values.positive, "the session")
+        self._block_size = stated or self._options.block_size or 64
+        is_global = str(session.get("hashidscope")).strip().lower() == "global"
+        self._id_offset = 0 if is_global else (len(self._names) + 1) << _ID_BITS
+        self._names.add(name)
+        self._agent(session, name, parent=None, start=0.0, after=(), depth=0)
+
+    def _agent(
+        self,
+        agent: dict[str, Any],
+        name: str,
+        parent: str | None,
+        start: float,
+        after: tuple[str, ...],
+        depth: int,
+    ) -> tuple[str, ...]:
+        """Adds an agent's requests. Returns those that its parent has to wait for."""
+        entries = agent.get("requests")
+        if not isinstance(entries, list):
+            raise BadTrace(f"{shown(name)} has no list of requests.", self._line)
+        if depth > MAX_NESTING:
+            raise BadTrace(f"sub-agents are nested over {MAX_NESTING} deep.", self._line)
+        turn, latest, waits = 0, after, after
+        for number, record in enumerate(entries, 1):
+            place = f"entry {number} of {shown(name)}"
+            entry = self._fields(record, place)
+            offset = self._need(entry, "t", values.pause, place)
+            time = start + offset / PER_SECOND[self._options.time_unit or "s"]
+            if "requests" in entry or str(entry.get("type")).strip().lower() == "subagent":
+                child = f"{name}/{self._get(entry, 'agentid', values.name, place) or number}"
+                child += f"-{number}" * (child in self._names)
+                self._names.add(child)
+                waits += self._agent(entry, child, name, time, latest, depth + 1)
+                continue
+            turn += 1
+            request = self._request(entry, place, time)
+            request.session_id, request.turn, request.request_id = name, turn, f"{name}:{turn}"
+            request.parent_session_id, request.after = parent, waits
+            self._found.requests.append(request)
+            self._found.lines.append(self._line)
+            latest, waits = (request.request_id,), ()
+        return (*latest, *waits) if turn else waits[len(after) :]
+
+    def _request(self, entry: dict[str, Any], place: str, time: float) -> TraceRequest:
+        length = self._need(entry, "in", values.count, place)
+        ids = self._get(entry, "hashids", id_list, place) or []
+        if ids and (len(ids) - 1) * self._block_size >= length:
+            cause = f"{len(ids):,} hash ids of {self._block_size} tokens are too many"
+            raise BadTrace(f"{place}: {cause} for a prompt of {length:,}.", self._line)
+        if not ids or (min(ids) >= 0 and max(ids) < 1 << _ID_BITS):
+            packed = pack_ids((np.array(ids, np.int64) + self._id_offset).tobytes())
+        else:
+            packed = pack_ids(map(self._wide_id, ids))
+        return TraceRequest(
+            round(time, 6),
+            length,
+            self._need(entry, "out", values.count, place),
+            hash_ids=packed,
+            block_size=self._block_size if ids else None,
+            think_time_s=self._get(entry, "thinktime", values.pause, place),
+        )
+
+    def _wide_id(self, id: int) -> int:
+        narrow = 0 <= id < 1 << _ID_BITS
+        return id + self._id_offset if narrow else values.hash_id(f"{self._id_offset}:{id}")
+
+    def _fields(self, record: Any, place: str) -> dict[str, Any]:
+        if not isinstance(record, dict):
+            raise BadTrace(f"{place} is not a JSON object.", self._line)
+        return {fold(name): value for name, value in record.items()}
+
+    def _get(
+        self, entry: dict[str, Any], field: str, parse: Callable[[Any], _T], place: str
+    ) -> _T | None:
+        value = entry.get(field)
+        try:
+            return None if values.is_blank(value) else parse(value)
+        except ValueError as error:
+            raise BadTrace(f"{place}: {field!r} {shown(value)} {error}.", self._line) from None
+
+    def _need(
+        self, entry: dict[str, Any], field: str, parse: Callable[[Any], _T], place: str
+    ) -> _T:
+        if (value := self._get(entry, field, parse, place)) is None:
+            raise BadTrace(f"{place}: {field!r} is missing.", self._line)
+        return value
