@@ -13,6 +13,7 @@ from warmturn.errors import InputError, WarmturnError
 # name: (module:function or module:App, the line shown by `warmturn --help`)
 COMMANDS = {
     "chat": ("chat:chat", "Talk to a model in the terminal."),
+    "serve": ("serve:serve", "Serve a model over the OpenAI, Anthropic and SGLang APIs."),
     "trace": ("trace:app", "Measure, convert and make request traces."),
     "replay": ("replay:replay", "Send a trace to a server, and measure each request."),
     "report": ("report:report", "Compare runs in one HTML file."),

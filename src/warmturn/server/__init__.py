@@ -1,1 +1,1 @@
-"""The HTTP server: one module per wire protocol."""
+"""The HTTP server. Each wire protocol is a translation to one `Request` and its `Generation`."""

@@ -1,0 +1,65 @@
+"""Whether a session's next turn can run here without crowding others out. No I/O, no clock."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from warmturn.engine.messages import Stats
+
+RESERVED_DECODE_TOKENS = 512
+_HEADROOM_FLOOR = 4096
+_SMALL_CACHE = 65_536  # Below this, the floors shrink in proportion.
+
+
+@dataclass(frozen=True)
+class Residency:
+    session_id: str
+    tokens: int
+    resident_tokens: int
+    idle: bool
+
+    @property
+    def resident(self) -> bool:
+        # The last token of a reply is computed only by the next turn.
+        return self.resident_tokens > 0 and self.resident_tokens >= self.tokens - 1
+
+    @property
+    def evictable_tokens(self) -> int:
+        return self.resident_tokens if self.idle else 0
+
+
+@dataclass(frozen=True)
+class Decision:
+    refusal: str | None = None
+    evict: tuple[str, ...] = ()
+
+
+def available_tokens(stats: Stats, sessions: Sequence[Residency]) -> int:
+    """What neither a running request nor an idle session occupies."""
+    held = min(stats.kv_cached_tokens, sum(session.evictable_tokens for session in sessions))
+    return max(0, stats.kv_total_tokens - stats.kv_used_tokens - held)
+
+
+def admit_direct_append(
+    session_id: str, required: int, stats: Stats, sessions: Sequence[Residency]
+) -> Decision:
+    """`sessions` go from least recently used. None is evicted for a turn that is refused."""
+    if not any(session.session_id == session_id and session.resident for session in sessions):
+        return Decision("d-session-not-resident")
+    usage = stats.kv_used_tokens / stats.kv_total_tokens
+    if stats.preempted and usage >= 0.99:
+        return Decision("d-retracted")
+    if usage >= 0.992:
+        return Decision("d-token-usage-critical")
+    lacking = required + _headroom(stats) - available_tokens(stats, sessions)
+    evict = []
+    for session in sessions:
+        if lacking > 0 and session.evictable_tokens and session.session_id != session_id:
+            evict.append(session.session_id)
+            lacking -= session.evictable_tokens
+    return Decision("d-no-space") if lacking > 0 else Decision(evict=tuple(evict))
+
+
+def _headroom(stats: Stats) -> int:
+    scale = min(1, stats.kv_total_tokens / _SMALL_CACHE)
+    floor = max(RESERVED_DECODE_TOKENS * max(1, stats.preempted), _HEADROOM_FLOOR)
+    return int(max(floor * scale, stats.kv_total_tokens / 24))

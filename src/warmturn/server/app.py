@@ -1,0 +1,141 @@
+"""The routes of all protocols, behind the checks that every request passes."""
+
+import logging
+import re
+import secrets
+from dataclasses import replace
+from functools import partial
+
+from aiohttp import web
+
+from warmturn.errors import WarmturnError
+from warmturn.server.errors import ApiError
+from warmturn.server.exchange import Exchange, Route
+from warmturn.server.guards import Guards
+from warmturn.server.logs import log, log_fault
+from warmturn.server.options import MAX_LABEL_LENGTH, ServerOptions
+from warmturn.server.protocols import (
+    chat,
+    completions,
+    messages,
+    openai,
+    operations,
+    responses,
+    sglang,
+    sglang_control,
+)
+from warmturn.server.request import Caller
+from warmturn.server.service import Service
+
+_REQUEST_ID = re.compile(rf"[!-~]{{1,{MAX_LABEL_LENGTH}}}")
+_CONVERSATION_HEADERS = (
+    "x-smg-routing-key",
+    "x-sgl-routing-key",
+    "x-claude-code-session-id",
+    "x-session-id",
+)
+
+
+class App:
+    """Answers from the start; routes that need the model say 503 until `service` is set."""
+
+    def __init__(self, options: ServerOptions, on_loopback: bool) -> None:
+        self.options = options
+        self.service: Service | None = None
+        self._guards = Guards(options, on_loopback)
+        self._routes = [
+            *chat.ROUTES,
+            *completions.ROUTES,
+            *responses.routes(options),
+            *messages.ROUTES,
+            *sglang.ROUTES,
+            *sglang_control.ROUTES,
+            *operations.ROUTES,
+        ]
+
+    def build(self) -> web.Application:
+        app = web.Application(client_max_size=self.options.max_body_mb * 1024**2)
+        for route in self._routes:
+            methods = route.methods.split()
+            for method in methods + (["HEAD"] if route.access == "public" else []):
+                app.router.add_route(method, route.path, partial(self._handle, route))
+        unknown = Route("*", "/{path:.*}", self._no_such_route, openai.DIALECT)
+        app.router.add_route(unknown.methods, unknown.path, partial(self._handle, unknown))
+        return app
+
+    async def _handle(self, route: Route, http: web.Request) -> web.StreamResponse:
+        exchange = self._exchange(route, http)
+        try:
+            if route.access != "public" or route.path == "/":
+                self._guards.check_host(http.headers)
+            exchange.headers |= self._guards.check_origin(http.headers, route.access == "public")
+            if http.method == "OPTIONS" and "Origin" in http.headers:
+                return _preflight(exchange)
+            self._authorize(route, exchange)
+            return await route.handler(exchange)
+        except Exception as error:
+            return self._refuse(exchange, error)
+
+    def _exchange(self, route: Route, http: web.Request) -> Exchange:
+        request_id = http.headers.get("x-request-id", "")
+        if not _REQUEST_ID.fullmatch(request_id):
+            request_id = "req_" + secrets.token_hex(12)
+        labels = (http.headers.get(name) for name in _CONVERSATION_HEADERS)
+        caller = Caller(request_id, route.path, conversation=next(filter(None, labels), None))
+        # The routes that both families of SDKs call answer each in its own shape.
+        shared = route.dialect is openai.DIALECT and "anthropic-version" in http.headers
+        dialect = messages.DIALECT if shared else route.dialect
+        headers = {
+            "x-request-id": request_id,
+            "request-id": request_id,
+            "Server": "warmturn",
+            "X-Content-Type-Options": "nosniff",
+        }
+        return Exchange(http, caller, dialect, self.options, self.service, headers)
+
+    def _authorize(self, route: Route, exchange: Exchange) -> None:
+        if route.access != "public":
+            tenant, credential = self._guards.identify(exchange.http.headers)
+            exchange.caller = replace(exchange.caller, tenant=tenant, credential=credential)
+        if route.access == "admin" and not self.options.enable_admin:
+            raise ApiError(
+                403,
+                f"{route.path} is an administrative route. "
+                "To turn it on, start the server with --enable-admin.",
+                "admin_disabled",
+            )
+
+    def _refuse(self, exchange: Exchange, cause: Exception) -> web.Response:
+        caller = exchange.caller
+        if not isinstance(cause, WarmturnError | ConnectionError):
+            log_fault(cause, request_id=caller.request_id, route=caller.route)
+        error = exchange.dialect.translate(cause)
+        if error.status in (429, 503):
+            exchange.headers["Retry-After"] = "1"
+        elif error.status == 401:
+            exchange.headers["WWW-Authenticate"] = "Bearer"
+        if self.service is not None:
+            self.service.metrics.refused(caller.route, error.status)
+        fields = {"status": error.status, "code": error.code, "param": error.param}
+        log("refused", logging.WARNING, request_id=caller.request_id, route=caller.route, **fields)
+        return exchange.json(exchange.dialect.error_body(error), error.status)
+
+    async def _no_such_route(self, exchange: Exchange) -> web.Response:
+        path, method = exchange.http.path, exchange.http.method
+        if methods := " ".join(route.methods for route in self._routes if route.path == path):
+            exchange.headers["Allow"] = allowed = ", ".join(methods.split())
+            raise ApiError(405, f"{path} takes {allowed}, not {method}.", "method_not_allowed")
+        known = {route.path for route in self._routes}
+        close = [other for other in ("/v1" + path, path.removeprefix("/v1")) if other in known]
+        hint = f" Check the client's base URL: the route is {close[0]}." if close else ""
+        raise ApiError(404, f"There is no route {method} {path:.200}.{hint}", "unknown_route")
+
+
+def _preflight(exchange: Exchange) -> web.Response:
+    asked = exchange.http.headers.get("Access-Control-Request-Headers", "")
+    exchange.headers |= {
+        "Access-Control-Allow-Methods": "GET, POST, PUT, DELETE",
+        "Access-Control-Allow-Headers": asked if asked.isascii() else "",
+        "Access-Control-Max-Age": "600",
+    }
+    return exchange.text(status=204)

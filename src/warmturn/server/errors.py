@@ -1,0 +1,38 @@
+"""One error type for all protocols. Each protocol gives it its own shape on the wire."""
+
+from warmturn.errors import ContextLengthError, InputError, WarmturnError
+
+
+class ApiError(WarmturnError):
+    def __init__(
+        self, status: int, message: str, code: str | None = None, param: str | None = None
+    ) -> None:
+        self.message = message.encode(errors="replace").decode()
+        super().__init__(self.message)
+        self.status = status
+        self.code = code
+        self.param = param
+
+    @classmethod
+    def of(cls, error: Exception) -> "ApiError":
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, ContextLengthError):
+            return cls(400, str(error), "context_length_exceeded", error.param)
+        if isinstance(error, InputError):
+            return cls(400, str(error), None, error.param)
+        if isinstance(error, WarmturnError):
+            return cls(500, str(error), "engine_error")
+        return cls(500, "The server failed on this request. Its log says where.", "internal_error")
+
+
+def busy(message: str) -> ApiError:
+    return ApiError(429, message, "rate_limit_exceeded")
+
+
+def unavailable(message: str) -> ApiError:
+    return ApiError(503, message, "server_is_overloaded")
+
+
+def unsupported(param: str, remedy: str = "Leave it out.") -> InputError:
+    return InputError(f"{param} is not supported by this server. {remedy}", param=param)

@@ -1,0 +1,205 @@
+"""One HTTP request and its answer: what a route's handler works with."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from msgspec.json import encode
+
+from warmturn.engine.messages import Delta
+from warmturn.errors import InputError, WarmturnError
+from warmturn.server import body, options
+from warmturn.server.errors import ApiError, unavailable
+from warmturn.server.generation import Batch, Generation
+from warmturn.server.logs import log_fault
+from warmturn.server.options import Images, ServerOptions
+from warmturn.server.request import Caller
+from warmturn.server.service import Service
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+DONE = b"data: [DONE]\n\n"
+
+
+def data(payload: Json) -> bytes:
+    """A server-sent event with no name."""
+    return b"data: %b\n\n" % encode(payload)
+
+
+def event(kind: str, payload: Json) -> bytes:
+    """A server-sent event whose name is also its `type`."""
+    return b"event: %b\ndata: %b\n\n" % (kind.encode(), encode({"type": kind, **payload}))
+
+
+class Writer(ABC):
+    """Turns deltas into a protocol's stream and its whole reply. It does no I/O."""
+
+    reports_aborts = False  # Otherwise an aborted request is an error.
+
+    def __init__(self, generations: Sequence[Generation]) -> None:
+        self.generations = generations
+
+    def start(self) -> bytes:
+        return b""
+
+    @abstractmethod
+    def feed(self, index: int, delta: Delta) -> bytes:
+        """Takes a delta of `generations[index]`, whether or not the reply is streamed."""
+
+    @abstractmethod
+    def end(self) -> bytes: ...
+
+    @abstractmethod
+    def fail(self, error: ApiError) -> bytes:
+        """What ends a stream in place of `end`."""
+
+    @abstractmethod
+    def whole(self) -> Any:
+        """The body of a reply that is not streamed."""
+
+    def keep_alive(self) -> bytes:
+        done = sum(generation.stream.computed_tokens for generation in self.generations)
+        total = sum(generation.prompt_tokens for generation in self.generations)
+        return b": prompt %d/%d\n\n" % (min(done, total), total)
+
+    def cache_miss(self, index: int = 0) -> Json:
+        """A field to add to the reply, where there is a miss to explain."""
+        report = self.generations[index].cache_miss
+        return {"cache_miss": report} if report else {}
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How an API shapes its errors, and what it calls the fields of `GenerationConfig`."""
+
+    error_body: Callable[[ApiError], Json]
+    names: Mapping[str, str] = field(default_factory=dict)
+
+    def translate(self, error: Exception) -> ApiError:
+        found = ApiError.of(error)
+        message = found.message
+        for ours, theirs in self.names.items():
+            message = message.replace(ours, theirs) if "_" in ours else message
+        param = self.names.get(found.param, found.param) if found.param else None
+        return ApiError(found.status, message, found.code, param)
+
+
+@dataclass(frozen=True)
+class Route:
+    methods: str  # Separated by spaces.
+    path: str
+    handler: Callable[["Exchange"], Awaitable[web.StreamResponse]]
+    dialect: Dialect
+    access: Literal["public", "key", "admin"] = "key"
+
+
+@dataclass
+class Exchange:
+    http: web.Request
+    caller: Caller
+    dialect: Dialect
+    options: ServerOptions
+    loaded: Service | None
+    headers: dict[str, str]  # For the response.
+
+    @property
+    def service(self) -> Service:
+        if self.loaded is None:
+            raise unavailable("The model is still loading. Wait until /health answers 200.")
+        return self.loaded
+
+    @property
+    def images(self) -> Images:
+        asked = self.http.headers.get("x-warmturn-images") == "placeholder"
+        return "placeholder" if asked else self.options.images
+
+    async def read(self, kind: type[T]) -> T:
+        try:
+            async with asyncio.timeout(options.STALL_TIMEOUT_S):
+                content = await self.http.read()
+        except web.HTTPRequestEntityTooLarge:
+            raise ApiError(
+                413,
+                f"The request body is larger than {self.options.max_body_mb} MiB. "
+                "Send less, or raise the server's --max-body-mb.",
+                "request_too_large",
+            ) from None
+        except TimeoutError:
+            raise ApiError(408, "The request body did not arrive in time.") from None
+        except (web.RequestPayloadError, HttpProcessingError):
+            raise InputError("The request body is cut short or wrongly encoded.") from None
+        return body.parse(content or b"{}", kind)
+
+    def json(self, payload: Any, status: int = 200) -> web.Response:
+        return self.content(encode(payload), "application/json", status)
+
+    def text(self, text: str = "", status: int = 200) -> web.Response:
+        return self.content(text.encode(), "text/plain; charset=utf-8", status)
+
+    def content(self, content: bytes, content_type: str, status: int = 200) -> web.Response:
+        headers = {**self.headers, "Content-Type": content_type}
+        return web.Response(body=content, status=status, headers=headers)
+
+    async def answer(self, writer: Writer) -> web.StreamResponse:
+        """Runs the generations to their end. However this returns, they have been freed."""
+        with Batch(writer.generations) as batch:
+            if writer.generations[0].request.stream:
+                return await self._stream(batch, writer)
+            while not batch.done:
+                _feed(writer, *await batch.next())
+            return self.json(writer.whole())
+
+    async def _stream(self, batch: Batch, writer: Writer) -> web.StreamResponse:
+        response = web.StreamResponse(headers={**self.headers, **_STREAM_HEADERS})
+        try:
+            await response.prepare(self.http)
+            await self._send(response, writer.start())
+            last = await self._relay(batch, writer, response)
+            await self._send(response, last)
+        except (ConnectionError, TimeoutError):
+            if self.http.transport is not None:
+                self.http.transport.abort()
+        return response
+
+    async def _relay(self, batch: Batch, writer: Writer, response: web.StreamResponse) -> bytes:
+        """Sends every delta, and returns the bytes that end the stream."""
+        clock = asyncio.get_running_loop().time
+        sent_at = clock()
+        while not batch.done:
+            try:
+                async with asyncio.timeout_at(sent_at + options.KEEP_ALIVE_S):
+                    index, delta = await batch.next()
+                piece = _feed(writer, index, delta)
+            except TimeoutError:
+                piece = writer.keep_alive()
+            except Exception as error:
+                if not isinstance(error, WarmturnError):
+                    log_fault(error, request_id=self.caller.request_id)
+                return writer.fail(self.dialect.translate(error))
+            if piece:
+                await self._send(response, piece)
+                sent_at = clock()
+        return writer.end()
+
+    async def _send(self, response: web.StreamResponse, piece: bytes) -> None:
+        if piece:
+            async with asyncio.timeout(options.STALL_TIMEOUT_S):
+                await response.write(piece)
+
+
+_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",
+}
+
+
+def _feed(writer: Writer, index: int, delta: Delta) -> bytes:
+    if delta.finish is not None and delta.finish.reason == "abort" and not writer.reports_aborts:
+        raise writer.generations[index].abort_error
+    return writer.feed(index, delta)

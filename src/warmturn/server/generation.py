@@ -1,0 +1,128 @@
+"""The one event stream that every wire protocol is written from."""
+
+import asyncio
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from warmturn.api.stream import Stream
+from warmturn.engine.messages import Delta, Finish
+from warmturn.server.errors import ApiError
+from warmturn.server.request import Request
+
+
+class Generation:
+    """One request in the engine. It keeps the totals of the deltas that have been read."""
+
+    def __init__(
+        self,
+        request: Request,
+        model: str,
+        prompt_ids: list[int],
+        stream: Stream,
+        arrived: float,
+        on_end: Callable[["Generation"], None],
+    ) -> None:
+        self.request = request
+        self.model = model
+        self.prompt_ids = prompt_ids
+        self.stream = stream
+        self.cached_tokens = 0
+        self.output_tokens = 0
+        self.output_ids: dict[int, list[int]] = defaultdict(list)
+        self.finishes: dict[int, Finish] = {}
+        self.cache_miss: dict[str, Any] | None = None
+        self.arrived = arrived
+        self.first_token_at: float | None = None  # Known only when streaming.
+        self.outcome: str | None = None  # stop, length, abort, disconnect or error, once ended.
+        self.abort_error = ApiError(499, "The request was aborted.", "request_aborted")
+        self._call_ids: dict[tuple[int, int], str] = {}
+        self._on_end = on_end
+
+    @property
+    def choices(self) -> int:
+        return self.request.config.n or 1
+
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.prompt_ids)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return sum(finish.reasoning_tokens for finish in self.finishes.values())
+
+    def call_id(self, choice: int, index: int) -> str:
+        fresh = self.request.call_id_prefix + secrets.token_hex(12)
+        return self._call_ids.setdefault((choice, index), fresh)
+
+    async def next(self) -> Delta:
+        """Safe to cancel. The request has ended, in every record, when its last delta returns."""
+        try:
+            delta = await anext(self.stream)
+        except Exception:
+            self.close("error")
+            raise
+        if self.first_token_at is None and self.request.stream:
+            self.first_token_at = time.monotonic()
+        self.cached_tokens = delta.cached_tokens
+        self.output_tokens += len(delta.token_ids)
+        self.output_ids[delta.choice] += delta.token_ids
+        if delta.finish is not None:
+            self.finishes[delta.choice] = delta.finish
+            if delta.last:
+                self.close(delta.finish.reason)
+        return delta
+
+    def abort(self, error: ApiError | None = None) -> None:
+        """Ends the request from outside. Its reader gets deltas whose reason is `abort`."""
+        self.abort_error = error or self.abort_error
+        self.stream.abort()
+
+    def close(self, outcome: str = "disconnect") -> None:
+        if self.outcome is None:
+            self.outcome = outcome
+            self.stream.close()
+            self._on_end(self)
+
+
+class Batch:
+    """The generations of one HTTP request, read as one stream. Leaving it frees them all."""
+
+    def __init__(self, generations: Sequence[Generation]) -> None:
+        self.generations = generations
+        self._unfinished = len(generations)
+        self._ready: asyncio.Queue[tuple[int, Delta] | Exception] = asyncio.Queue()
+        self._readers: list[asyncio.Task[None]] = []
+
+    def __enter__(self) -> "Batch":
+        if len(self.generations) > 1:
+            self._readers = [asyncio.create_task(self._read(i)) for i in range(self._unfinished)]
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for reader in self._readers:
+            reader.cancel()
+        for generation in self.generations:
+            generation.close()
+
+    @property
+    def done(self) -> bool:
+        return self._unfinished == 0
+
+    async def next(self) -> tuple[int, Delta]:
+        """A delta, and the index of its generation. Safe to cancel."""
+        item = await self._ready.get() if self._readers else (0, await self.generations[0].next())
+        if isinstance(item, Exception):
+            raise item
+        self._unfinished -= item[1].last
+        return item
+
+    async def _read(self, index: int) -> None:
+        generation = self.generations[index]
+        try:
+            while generation.outcome is None:
+                self._ready.put_nowait((index, await generation.next()))
+        except Exception as error:
+            self._ready.put_nowait(error)

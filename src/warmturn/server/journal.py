@@ -1,0 +1,52 @@
+"""What is written down about each request that ends: its log line, trace row and recent turn."""
+
+import time
+from collections import deque
+from typing import Any
+
+from warmturn.server.generation import Generation
+from warmturn.server.logs import log
+from warmturn.server.request import Caller
+from warmturn.workload.recorder import TraceRecorder
+
+MAX_RECENT_TURNS = 100
+
+Row = dict[str, Any]
+
+
+class Journal:
+    def __init__(self, recorder: TraceRecorder | None) -> None:
+        self._recorder = recorder
+        self._recent: deque[tuple[str, str | None, Row]] = deque(maxlen=MAX_RECENT_TURNS)
+        self.last_overflow: str | None = None  # Why the latest over-long prompt was refused.
+
+    def write(self, generation: Generation, namespace: str, now: float) -> None:
+        request, first, miss = generation.request, generation.first_token_at, generation.cache_miss
+        row = {
+            "request_id": request.name,
+            "route": request.caller.route,
+            "model": generation.model,
+            "outcome": generation.outcome,
+            "prompt_tokens": generation.prompt_tokens,
+            "cached_tokens": generation.cached_tokens,
+            "output_tokens": generation.output_tokens,
+            "ttft_s": None if first is None else round(first - generation.arrived, 4),
+            "latency_s": round(now - generation.arrived, 4),
+        }
+        without_text = {"miss": miss["reason"], "miss_position": miss["position"]} if miss else {}
+        log("request", **row, **without_text)
+        self._recent.append((request.caller.credential, request.cache_salt, row | {"miss": miss}))
+        if self._recorder is not None and generation.output_tokens:
+            label = request.conversation or request.caller.conversation
+            self._recorder.record(
+                generation.prompt_ids,
+                max(map(len, generation.output_ids.values())),
+                arrival=time.time() - (now - generation.arrived),
+                session_id=request.session.id if request.session else label,
+                namespace=namespace,
+            )
+
+    def recent(self, caller: Caller, cache_salt: str | None) -> list[Row]:
+        """The turns that were sent with this key and salt, newest first."""
+        own = (caller.credential, cache_salt)
+        return [entry[2] for entry in reversed(self._recent) if entry[:2] == own]

@@ -1,0 +1,97 @@
+"""The Prometheus series."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from warmturn.server.generation import Generation
+
+_SECONDS = [factor * 10.0**power for power in range(-3, 3) for factor in (1, 2.5, 5)]
+
+# series: (key in the server's load, description)
+_GAUGES = {
+    "num_requests_running": ("running", "Sequences in the running batch."),
+    "num_requests_waiting": ("waiting", "Sequences in the queue."),
+    "num_requests_open": ("open_requests", "Requests accepted and not yet answered."),
+    "kv_cache_usage_perc": ("kv_usage", "Share of the KV cache that requests hold; 1 is full."),
+    "kv_cache_capacity_tokens": ("kv_total_tokens", "Size of the KV cache."),
+    "kv_cache_used_tokens": ("kv_used_tokens", "KV held by running requests."),
+    "kv_cache_reusable_tokens": ("kv_cached_tokens", "KV kept for later turns."),
+    "num_sessions": ("sessions", "Open sessions."),
+}
+_COUNTERS = {
+    "prefix_cache_queries": ("prompt_tokens", "Prompt tokens."),
+    "prefix_cache_hits": ("cached_tokens", "Prompt tokens read from the cache."),
+    "generation_tokens": ("output_tokens", "Generated tokens."),
+    "num_preemptions": ("preemptions", "Preemptions."),
+    "warmed_tokens": ("warmed_tokens", "Tokens computed in idle time for next turns."),
+}
+
+
+class _Load(Collector):
+    def __init__(self, model: str, load: Callable[[], Mapping[str, Any]]) -> None:
+        self._model = model
+        self._load = load
+
+    def collect(self) -> Iterator[Metric]:
+        load = self._load()
+        for kind, series in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+            for name, (key, description) in series.items():
+                family = kind(f"warmturn_{name}", description, labels=["model_name"])
+                family.add_metric([self._model], load[key])
+                yield family
+
+
+class Metrics:
+    def __init__(self, model: str, load: Callable[[], Mapping[str, Any]]) -> None:
+        self.registry = registry = CollectorRegistry()
+        registry.register(_Load(model, load))
+        ProcessCollector(registry=registry)
+
+        def seconds(name: str, description: str) -> Histogram:
+            histogram = Histogram(
+                f"warmturn_{name}_seconds",
+                description,
+                ["model_name"],
+                buckets=_SECONDS,
+                registry=registry,
+            )
+            return histogram.labels(model)
+
+        def counter(name: str, description: str, label: str) -> Counter:
+            return Counter(f"warmturn_{name}", description, ["route", label], registry=registry)
+
+        self._sampled = (time.monotonic(), 0)
+        self._rate = 0.0
+        self._first_token = seconds("time_to_first_token", "Of streamed requests.")
+        self._per_token = seconds("time_per_output_token", "Mean of each streamed request.")
+        self._latency = seconds("e2e_request_latency", "From arrival to the last token.")
+        self._ended = counter("requests", "Accepted requests, by how they ended.", "outcome")
+        self._refused = counter("errors", "Requests answered with an error status.", "status")
+
+    def ended(self, generation: Generation, now: float) -> None:
+        self._ended.labels(generation.request.caller.route, generation.outcome).inc()
+        if generation.outcome not in ("stop", "length"):
+            return
+        self._latency.observe(now - generation.arrived)
+        if generation.first_token_at is not None:
+            self._first_token.observe(generation.first_token_at - generation.arrived)
+            if (later := generation.output_tokens / generation.choices - 1) > 0:
+                self._per_token.observe((now - generation.first_token_at) / later)
+
+    def refused(self, route: str, status: int) -> None:
+        self._refused.labels(route, status).inc()
+
+    def throughput(self, output_tokens: int, now: float) -> float:
+        """Tokens a second since this was last asked, at least a second ago."""
+        then, earlier = self._sampled
+        if now - then >= 1:
+            self._sampled, self._rate = (
+                (now, output_tokens),
+                (output_tokens - earlier) / (now - then),
+            )
+        return self._rate

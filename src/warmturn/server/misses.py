@@ -1,0 +1,78 @@
+"""Why a turn was not served from the cache."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_SEQUENCES = 256
+MAX_TOKENS = 4_000_000
+CONTEXT_TOKENS = 16
+
+
+class Scope(NamedTuple):
+    """A prompt is only ever compared with others of the same scope."""
+
+    credential: str
+    cache_salt: str | None
+    adapter: str | None
+
+
+@dataclass(frozen=True, eq=False)
+class _Seen:
+    scope: Scope
+    tokens: NDArray[np.int32]
+
+
+class Misses:
+    """Keeps its own record, so it can tell an evicted prompt from one that never came."""
+
+    def __init__(self, decode: Callable[[list[int]], str]) -> None:
+        self._decode = decode
+        self._seen: deque[_Seen] = deque(maxlen=MAX_SEQUENCES)
+
+    def remember(self, scope: Scope, token_ids: Sequence[int]) -> None:
+        self._seen.append(_Seen(scope, np.array(token_ids, np.int32)))
+        while sum(len(seen.tokens) for seen in self._seen) > MAX_TOKENS:
+            self._seen.popleft()
+
+    def forget(self) -> None:
+        self._seen.clear()
+
+    def explain(self, scope: Scope, prompt: list[int], cached: int) -> dict[str, Any] | None:
+        """None if the prompt repeats or extends an earlier one, and all of that was reused."""
+        position, closest = self._closest(scope, np.array(prompt, np.int32))
+        if position == 0:
+            return None if cached else {"reason": "new", "position": 0, "cached_tokens": 0}
+        diverged = position < min(len(prompt), len(closest))
+        # The last token of a prompt or a reply is always computed again.
+        evicted = cached < position - 1
+        if not evicted and (not diverged or cached > position):
+            return None
+        report: dict[str, Any] = {
+            "reason": "evicted" if evicted else "diverged",
+            "position": position,
+            "cached_tokens": cached,
+            "closest_tokens": len(closest),
+        }
+        if diverged:
+            after = slice(position, position + CONTEXT_TOKENS)
+            report["before"] = self._decode(prompt[max(0, position - CONTEXT_TOKENS) : position])
+            report["cached_text"] = self._decode(closest[after].tolist())
+            report["new_text"] = self._decode(prompt[after])
+        return report
+
+    def _closest(self, scope: Scope, prompt: NDArray[np.int32]) -> tuple[int, NDArray[np.int32]]:
+        """Of equally close ones, one that the prompt wholly contains, or else the newest."""
+        best, rank = prompt[:0], (0, False)
+        for seen in self._seen:
+            if seen.scope == scope:
+                length = min(len(prompt), len(seen.tokens))
+                differs = prompt[:length] != seen.tokens[:length]
+                common = int(differs.argmax()) if differs.any() else length
+                if (common, common == length) >= rank:
+                    best, rank = seen.tokens, (common, common == length)
+        return rank[0], best

@@ -1,0 +1,183 @@
+"""OpenAI Chat Completions."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from aiohttp import web
+from msgspec import Struct
+
+from warmturn.engine.messages import Delta, Finish
+from warmturn.errors import InputError
+from warmturn.server.errors import unsupported
+from warmturn.server.exchange import Exchange, Json, Route
+from warmturn.server.generation import Generation
+from warmturn.server.options import Images
+from warmturn.server.protocols import openai
+from warmturn.server.protocols.content import checked_schema, content_text
+from warmturn.text import Chat, TextModel
+from warmturn.text.types import ReasoningDelta, ReplyEvent, TextDelta, ToolCallStart
+
+
+class Function(Struct):
+    name: str
+
+
+class NamedTool(Struct):
+    function: Function
+    type: Literal["function"] = "function"
+
+
+class ChatFields(openai.CompletionFields, kw_only=True):
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["auto", "none", "required"] | NamedTool | None = None
+    parallel_tool_calls: bool | None = None
+    max_completion_tokens: int | None = None
+    logprobs: bool | None = None
+    top_logprobs: openai.TopLogprobs | None = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    functions: list[Any] | None = None
+    modalities: list[str] | None = None
+
+    def chat(self, images: Images) -> Chat:
+        if self.functions:
+            raise unsupported("functions", "Use tools.")
+        if set(self.modalities or ()) - {"text"}:
+            raise unsupported("modalities", "This model writes only text.")
+        choice = self.tool_choice or "auto"
+        return Chat(
+            messages=[_message(m, f"messages[{i}]", images) for i, m in enumerate(self.messages)],
+            tools=[_tool(tool, f"tools[{i}]") for i, tool in enumerate(self.tools or ())],
+            tool_choice="required" if isinstance(choice, NamedTool) else choice,
+            tool_name=choice.function.name if isinstance(choice, NamedTool) else None,
+            parallel_tool_calls=self.parallel_tool_calls is not False,
+            reasoning_effort=self.reasoning_effort,
+            template_kwargs=self.chat_template_kwargs or {},
+            add_generation_prompt=self.add_generation_prompt is not False,
+            continue_final_message=bool(self.continue_final_message),
+        )
+
+
+def _message(message: Json, where: str, images: Images) -> Json:
+    if not isinstance(message.get("content"), list):
+        return message
+    return {**message, "content": content_text(message["content"], f"{where}.content", images)}
+
+
+def _tool(tool: Json, where: str) -> Any:
+    if tool.get("type", "function") != "function":
+        raise InputError(f"{where} must have the type function.", param=f"{where}.type")
+    return checked_schema(tool, where)
+
+
+class ChatWriter(openai.ChunkWriter):
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, generations: Sequence[Generation], fields: ChatFields, text: TextModel):
+        super().__init__(generations, fields, text)
+        self._generation = generations[0]
+        self._top = self._generation.request.config.logprobs
+        self._logprobs: dict[int, list[Json]] = defaultdict(list)  # Those not sent yet.
+        self._unsent_ids: dict[int, list[int]] = defaultdict(list)
+
+    def start(self) -> bytes:
+        role = {"role": "assistant", "content": ""}
+        choices = range(self._generation.choices)
+        return b"".join(self.chunk(self._choice(i, "delta", role), **self._ids()) for i in choices)
+
+    def feed(self, index: int, delta: Delta) -> bytes:
+        if self._top is not None:
+            self._logprobs[delta.choice] += openai.token_logprobs(self.text, delta, self._top)
+        if self.return_token_ids:
+            self._unsent_ids[delta.choice] += delta.token_ids
+        if not self.streamed:
+            return b""
+        chunks = [
+            self.chunk(self._choice(delta.choice, "delta", self._change(delta.choice, event)))
+            for event in delta.events
+        ]
+        if delta.finish is not None:
+            last = self._choice(delta.choice, "delta", {}, delta.finish)
+            chunks.append(self.chunk(last, **self.cache_miss()))
+        return b"".join(chunks)
+
+    def whole(self) -> Json:
+        choices = [
+            self._choice(index, "message", self._message(index, finish), finish)
+            for index, finish in sorted(self._generation.finishes.items())
+        ]
+        return self.reply(choices, **self._ids())
+
+    def _ids(self) -> Json:
+        return {"prompt_token_ids": self._generation.prompt_ids} if self.return_token_ids else {}
+
+    def _choice(self, index: int, key: str, content: Json, finish: Finish | None = None) -> Json:
+        choice = {"index": index, key: content, "logprobs": None, "finish_reason": None}
+        if finish is not None:
+            called = finish.reason == "stop" and finish.reply.tool_calls
+            choice["finish_reason"] = "tool_calls" if called else finish.reason
+        if index in self._logprobs:
+            choice["logprobs"] = {"content": self._logprobs.pop(index), "refusal": None}
+        if index in self._unsent_ids:
+            choice["token_ids"] = self._unsent_ids.pop(index)
+        return choice
+
+    def _change(self, choice: int, event: ReplyEvent) -> Json:
+        if isinstance(event, TextDelta):
+            return {"content": event.text}
+        if isinstance(event, ReasoningDelta):
+            return _reasoning(event.text)
+        if isinstance(event, ToolCallStart):
+            call = self._call(choice, event.index, event.name, "")
+        else:
+            call = {"function": {"arguments": event.arguments}}
+        return {"tool_calls": [{"index": event.index, **call}]}
+
+    def _call(self, choice: int, index: int, name: str, arguments: str) -> Json:
+        return {
+            "id": self._generation.call_id(choice, index),
+            "type": "function",
+            "function": {"name": name, "arguments": arguments},
+        }
+
+    def _message(self, choice: int, finish: Finish) -> Json:
+        reply = finish.reply
+        message: Json = {"role": "assistant", "content": reply.text, "refusal": None}
+        if reply.reasoning:
+            message |= _reasoning(reply.reasoning)
+        if reply.tool_calls:
+            message["content"] = reply.text or None
+            message["tool_calls"] = [
+                self._call(choice, index, call.name, call.arguments)
+                for index, call in enumerate(reply.tool_calls)
+            ]
+        return message
+
+
+def _reasoning(text: str) -> Json:
+    """Clients know it by one name or the other."""
+    return {"reasoning": text, "reasoning_content": text}
+
+
+async def create(exchange: Exchange) -> web.StreamResponse:
+    fields = await exchange.read(ChatFields)
+    if fields.top_logprobs and not fields.logprobs:
+        raise InputError("top_logprobs needs logprobs to be true.", param="top_logprobs")
+    limit = fields.max_completion_tokens
+    request = fields.request(
+        exchange,
+        fields.chat(exchange.images),
+        max_new_tokens=fields.max_tokens if limit is None else limit,
+        logprobs=(fields.top_logprobs or 0) if fields.logprobs else None,
+    )
+    generations = await exchange.service.open([request])
+    return await exchange.answer(ChatWriter(generations, fields, exchange.service.text))
+
+
+ROUTES = [Route("POST", "/v1/chat/completions", create, openai.SAMPLING_DIALECT)]

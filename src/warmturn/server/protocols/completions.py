@@ -1,0 +1,187 @@
+"""OpenAI Completions."""
+
+import codecs
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from aiohttp import web
+
+from warmturn.engine.messages import Delta
+from warmturn.server.body import convert
+from warmturn.server.errors import unsupported
+from warmturn.server.exchange import Exchange, Json, Route
+from warmturn.server.generation import Generation
+from warmturn.server.protocols import openai
+from warmturn.text import TextModel
+from warmturn.text.types import TextDelta
+
+
+class CompletionFields(openai.CompletionFields, kw_only=True):
+    prompt: str | list[Any]
+    max_tokens: int | None = 16
+    echo: bool | None = None
+    logprobs: openai.TopLogprobs | None = None
+    prompt_logprobs: openai.TopLogprobs | None = None
+    suffix: str | None = None
+    best_of: int | None = None
+
+
+def prompts_of(value: str | list[Any], where: str) -> Sequence[str | list[int]]:
+    """A prompt is text or token ids, and a list of either is a batch."""
+    if isinstance(value, str):
+        return [value]
+    if value and isinstance(value[0], str):
+        return convert(value, list[str], where)
+    if value and isinstance(value[0], list):
+        return convert(value, list[list[int]], where)
+    return [convert(value, list[int], where)]
+
+
+def new_text(delta: Delta) -> str:
+    return "".join(event.text for event in delta.events if isinstance(event, TextDelta))
+
+
+@dataclass
+class _Offsets:
+    """Counts the characters before each token of a choice."""
+
+    position: int = 0
+    decoder: codecs.IncrementalDecoder = field(
+        default_factory=lambda: codecs.getincrementaldecoder("utf-8")("replace")
+    )
+
+    def step(self, raw: bytes) -> int:
+        start = self.position
+        self.position += len(self.decoder.decode(raw))
+        return start
+
+
+class CompletionWriter(openai.ChunkWriter):
+    id_prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(
+        self, generations: Sequence[Generation], fields: CompletionFields, text: TextModel
+    ) -> None:
+        super().__init__(generations, fields, text)
+        self._fields = fields
+        self._offsets: dict[int, _Offsets] = {}
+        self._choices: dict[int, Json] = {}
+
+    def feed(self, index: int, delta: Delta) -> bytes:
+        generation = self.generations[index]
+        number = index * generation.choices + delta.choice
+        first = number not in self._offsets
+        if first:
+            self._offsets[number] = _Offsets()
+        choice: Json = {
+            "index": number,
+            "text": (self._echo(generation) if first else "") + new_text(delta),
+            "logprobs": self._logprobs(generation, delta, self._offsets[number], first),
+            "finish_reason": delta.finish.reason if delta.finish else None,
+        }
+        if self.return_token_ids:
+            choice["token_ids"] = delta.token_ids
+        if first:
+            choice |= self._about_prompt(generation, delta)
+        if not self.streamed:
+            self._choices[number] = choice  # An unstreamed choice has one delta.
+        elif choice["text"] or delta.finish or choice["logprobs"] or len(choice) > 4:
+            return self.chunk(choice, **(self.cache_miss(index) if delta.last else {}))
+        return b""
+
+    def whole(self) -> Json:
+        return self.reply([choice for _, choice in sorted(self._choices.items())])
+
+    def _echo(self, generation: Generation) -> str:
+        prompt = generation.request.prompt
+        if not self._fields.echo:
+            return ""
+        if isinstance(prompt, str):
+            return prompt
+        return self.text.tokenizer.decode(generation.prompt_ids, skip_special_tokens=False)
+
+    def _logprobs(
+        self, generation: Generation, delta: Delta, offsets: _Offsets, first: bool
+    ) -> Json | None:
+        count = self._fields.logprobs
+        if count is None:
+            return None
+        listed = rows(delta.token_ids, delta.logprobs, delta.top_logprobs)
+        if first and self._fields.echo:
+            listed = prompt_rows(generation, delta) + listed
+        raw = self.text.tokenizer.token_bytes
+        return {
+            "tokens": [openai.token_name(self.text, token) for token, _, _ in listed],
+            "token_logprobs": [None if p is None else openai.finite(p) for _, p, _ in listed],
+            "top_logprobs": [self._by_name(_with_own(row, count)) for row in listed],
+            "text_offset": [offsets.step(raw(token)) for token, _, _ in listed],
+        }
+
+    def _by_name(self, logprobs: dict[int, float] | None) -> dict[str, float] | None:
+        if logprobs is None:
+            return None
+        return {openai.token_name(self.text, t): openai.finite(p) for t, p in logprobs.items()}
+
+    def _about_prompt(self, generation: Generation, delta: Delta) -> Json:
+        """The fields that vLLM adds."""
+        fields: Json = {"prompt_token_ids": generation.prompt_ids} if self.return_token_ids else {}
+        if (count := self._fields.prompt_logprobs) is not None:
+            tops = (_with_own(row, count) for row in prompt_rows(generation, delta))
+            fields["prompt_logprobs"] = [top and self._by_id(top) for top in tops]
+        return fields
+
+    def _by_id(self, logprobs: dict[int, float]) -> dict[int, Json]:
+        return {
+            token: {
+                "logprob": openai.finite(logprob),
+                "decoded_token": openai.token_name(self.text, token),
+            }
+            for token, logprob in logprobs.items()
+        }
+
+
+Row = tuple[int, float | None, dict[int, float] | None]  # A token, its logprob, the likeliest.
+
+
+def rows(
+    token_ids: list[int],
+    logprobs: Sequence[float | None] | None,
+    tops: Sequence[dict[int, float] | None] | None,
+) -> list[Row]:
+    nothing = [None] * len(token_ids)
+    return list(zip(token_ids, logprobs or nothing, tops or nothing, strict=True))
+
+
+def prompt_rows(generation: Generation, delta: Delta) -> list[Row]:
+    return rows(generation.prompt_ids, delta.prompt_logprobs, delta.prompt_top_logprobs)
+
+
+def _with_own(row: Row, count: int) -> dict[int, float] | None:
+    """The likeliest tokens and the token itself. The first token of a prompt has none."""
+    token, logprob, top = row
+    return None if logprob is None else {**dict(openai.best(top or {}, count)), token: logprob}
+
+
+async def create(exchange: Exchange) -> web.StreamResponse:
+    fields = await exchange.read(CompletionFields)
+    if fields.suffix:
+        raise unsupported("suffix")
+    if fields.best_of not in (None, 1, fields.n):
+        raise unsupported("best_of", "Use n with logprobs, and choose among the replies.")
+    wanted = [fields.prompt_logprobs, fields.logprobs if fields.echo else None]
+    more = {
+        "max_new_tokens": fields.max_tokens,
+        "logprobs": fields.logprobs,
+        "prompt_logprobs": max((count for count in wanted if count is not None), default=None),
+    }
+    prompts = prompts_of(fields.prompt, "prompt")
+    exchange.service.check_batch(len(prompts))
+    generations = await exchange.service.open(
+        [fields.request(exchange, p, **more) for p in prompts]
+    )
+    return await exchange.answer(CompletionWriter(generations, fields, exchange.service.text))
+
+
+ROUTES = [Route("POST", "/v1/completions", create, openai.SAMPLING_DIALECT)]

@@ -1,0 +1,157 @@
+"""Anthropic Messages: the reply and the routes."""
+
+import hashlib
+from collections.abc import Sequence
+
+from aiohttp import web
+
+from warmturn.engine.messages import Delta
+from warmturn.server.errors import ApiError
+from warmturn.server.exchange import Dialect, Exchange, Json, Route, Writer, event
+from warmturn.server.generation import Generation
+from warmturn.server.protocols.content import arguments_object
+from warmturn.server.protocols.messages_input import MessagesFields, PromptFields
+from warmturn.server.protocols.openai import new_id
+from warmturn.text import ReplyEvent, TextDelta, ToolCallDelta, ToolCallStart
+
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+
+
+def error_body(error: ApiError) -> Json:
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": error.message}}
+
+
+DIALECT = Dialect(error_body, {"max_new_tokens": "max_tokens"})
+
+
+class MessageWriter(Writer):
+    def __init__(self, generations: Sequence[Generation]) -> None:
+        super().__init__(generations)
+        self._generation = generations[0]
+        self._id = new_id("msg_")
+        self._blocks: list[Json] = []  # The finished ones.
+        self._open: Json | None = None
+        self._pieces: list[str] = []  # Of the open block.
+
+    def start(self) -> bytes:
+        return event("message_start", {"message": self._message()})
+
+    def feed(self, index: int, delta: Delta) -> bytes:
+        written = b"".join(map(self._add, delta.events))
+        return written + self._close() if delta.finish else written
+
+    def end(self) -> bytes:
+        ending = {"delta": self._ending(), "usage": self._usage(), **self.cache_miss()}
+        return event("message_delta", ending) + event("message_stop", {})
+
+    def fail(self, error: ApiError) -> bytes:
+        return event("error", error_body(error))
+
+    def keep_alive(self) -> bytes:
+        return event("ping", {})
+
+    def whole(self) -> Json:
+        return self._message() | self._ending() | self.cache_miss()
+
+    def _add(self, change: ReplyEvent) -> bytes:
+        if isinstance(change, ToolCallStart):
+            call_id = self._generation.call_id(0, change.index)
+            return self._begin(type="tool_use", id=call_id, name=change.name, input={})
+        if isinstance(change, ToolCallDelta):
+            self._pieces.append(change.arguments)
+            return self._delta(type="input_json_delta", partial_json=change.arguments)
+        kind = "text" if isinstance(change, TextDelta) else "thinking"
+        written = b""
+        if self._open is None or self._open["type"] != kind:
+            empty = {"text": ""} if kind == "text" else {"thinking": "", "signature": ""}
+            written = self._begin(type=kind, **empty)
+        self._pieces.append(change.text)
+        return written + self._delta(type=f"{kind}_delta", **{kind: change.text})
+
+    def _begin(self, **block: object) -> bytes:
+        written = self._close()
+        self._open = block
+        start = {"index": len(self._blocks), "content_block": block}
+        return written + event("content_block_start", start)
+
+    def _delta(self, **delta: str) -> bytes:
+        return event("content_block_delta", {"index": len(self._blocks), "delta": delta})
+
+    def _close(self) -> bytes:
+        if (block := self._open) is None:
+            return b""
+        text, written = "".join(self._pieces), b""
+        if block["type"] == "tool_use":
+            block["input"] = arguments_object(text)
+        else:
+            block[block["type"]] = text
+        if block["type"] == "thinking":
+            # Clients drop a block with no signature. This one proves nothing, and is never checked.
+            block["signature"] = hashlib.sha256(text.encode()).hexdigest()
+            written = self._delta(type="signature_delta", signature=block["signature"])
+        written += event("content_block_stop", {"index": len(self._blocks)})
+        self._blocks.append(block)
+        self._open, self._pieces = None, []
+        return written
+
+    def _message(self) -> Json:
+        return {
+            "id": self._id,
+            "type": "message",
+            "role": "assistant",
+            "model": self._generation.model,
+            "content": self._blocks,
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": self._usage(),
+        }
+
+    def _ending(self) -> Json:
+        finish, sequence = self._generation.finishes[0], None
+        if finish.reason == "length":
+            reached = finish.output_tokens == self._generation.request.config.max_new_tokens
+            reason = "max_tokens" if reached else "model_context_window_exceeded"
+        elif finish.reply.tool_calls:
+            reason = "tool_use"
+        elif isinstance(finish.matched, str):
+            reason, sequence = "stop_sequence", finish.matched
+        else:
+            reason = "end_turn"
+        return {"stop_reason": reason, "stop_sequence": sequence}
+
+    def _usage(self) -> Json:
+        generation = self._generation
+        return {
+            "input_tokens": generation.prompt_tokens - generation.cached_tokens,
+            "cache_read_input_tokens": generation.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": generation.output_tokens,
+            "output_tokens_details": {"thinking_tokens": generation.reasoning_tokens},
+        }
+
+
+async def create(exchange: Exchange) -> web.StreamResponse:
+    request = (await exchange.read(MessagesFields)).request(exchange)
+    return await exchange.answer(MessageWriter(await exchange.service.open([request])))
+
+
+async def count_tokens(exchange: Exchange) -> web.Response:
+    fields = await exchange.read(PromptFields)
+    chat = fields.chat(exchange.images)
+    return exchange.json({"input_tokens": len(await exchange.service.tokenize(chat, fields.model))})
+
+
+ROUTES = [
+    Route("POST", "/v1/messages", create, DIALECT),
+    Route("POST", "/v1/messages/count_tokens", count_tokens, DIALECT),
+]

@@ -1,0 +1,207 @@
+"""Anthropic Messages: the request."""
+
+import re
+from dataclasses import replace
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from warmturn.api.config import GenerationConfig
+from warmturn.errors import InputError
+from warmturn.server.body import convert
+from warmturn.server.exchange import Exchange, Json
+from warmturn.server.options import Images
+from warmturn.server.protocols.content import (
+    arguments_object,
+    arguments_text,
+    content_text,
+    function_tool,
+    part_text,
+)
+from warmturn.server.protocols.openai import Label, ResponseFormat
+from warmturn.server.request import Request
+from warmturn.text import Chat, Reply, ToolCall
+
+# Claude Code puts this first in its system prompt and changes it with each request.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+
+
+class Message(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[dict[str, Any]] | None = None
+
+
+class Tool(Struct):
+    name: str = ""
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    type: str | None = None
+
+
+class ToolChoice(Struct):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class Thinking(Struct):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+
+
+class OutputConfig(Struct):
+    effort: str | None = None
+    format: ResponseFormat | None = None
+
+
+class ToolUse(Struct):
+    id: str
+    name: str
+    input: dict[str, Any] = {}
+
+
+class ToolResult(Struct):
+    tool_use_id: str
+    content: str | list[dict[str, Any]] | None = None
+    is_error: bool | None = None
+
+
+class PromptFields(Struct, kw_only=True):
+    messages: list[Message]
+    model: str | None = None
+    system: str | list[dict[str, Any]] | None = None
+    tools: list[Tool] | None = None
+    tool_choice: ToolChoice | None = None
+    thinking: Thinking | None = None
+    output_config: OutputConfig | None = None
+
+    def chat(self, images: Images) -> Chat:
+        messages = _system(self.system, "system", images)
+        for index, message in enumerate(self.messages):
+            messages += _messages(message, f"messages[{index}].content", images)
+        choice = self.tool_choice or ToolChoice()
+        if choice.type == "tool" and not choice.name:
+            raise InputError("tool_choice.name is required.", param="tool_choice.name")
+        thinks = self.thinking is not None and self.thinking.type != "disabled"
+        return Chat(
+            messages=messages,
+            tools=[
+                function_tool(tool.name, tool.description, tool.input_schema, f"tools[{index}]")
+                for index, tool in enumerate(self.tools or ())
+                if tool.type in (None, "custom")  # The others run on Anthropic's own servers.
+            ],
+            tool_choice="required" if choice.type in ("any", "tool") else choice.type,
+            tool_name=choice.name if choice.type == "tool" else None,
+            parallel_tool_calls=not choice.disable_parallel_tool_use,
+            thinking=thinks,
+            reasoning_effort=self.output_config.effort if thinks and self.output_config else None,
+            continue_final_message=bool(self.messages) and self.messages[-1].role == "assistant",
+        )
+
+
+class MessagesFields(PromptFields, kw_only=True):
+    max_tokens: int
+    stop_sequences: list[str] | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: int | None = None
+    stream: bool | None = None
+    output_format: ResponseFormat | None = None
+    cache_salt: Label | None = None
+
+    def request(self, exchange: Exchange) -> Request:
+        form = (self.output_config and self.output_config.format) or self.output_format
+        config = GenerationConfig(
+            max_new_tokens=self.max_tokens,
+            stop=self.stop_sequences or None,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            seed=self.seed,
+            json_schema=form.resolve("output_config.format") if form else None,
+        )
+        return Request(
+            caller=exchange.caller,
+            prompt=self.chat(exchange.images),
+            config=config,
+            model=self.model,
+            stream=bool(self.stream),
+            cache_salt=self.cache_salt,
+            call_id_prefix="toolu_",
+            sent_back=_with_parsed_arguments,
+        )
+
+
+def _with_parsed_arguments(reply: Reply) -> Reply:
+    """Arguments travel as an object, so the model's own spacing does not come back."""
+    calls = (
+        ToolCall(call.name, arguments_text(arguments_object(call.arguments)))
+        for call in reply.tool_calls
+    )
+    return replace(reply, tool_calls=tuple(calls))
+
+
+def _blocks(content: str | list[Json] | None) -> list[Json]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
+
+
+def _text(block: Json, where: str, images: Images) -> str:
+    source = block.get("source")
+    if block.get("type") == "document" and isinstance(source, dict):
+        if source.get("type") == "text":
+            return convert(source.get("data"), str, f"{where}.source.data")
+        if source.get("type") == "content":
+            return content_text(source.get("content"), f"{where}.source.content", images)
+    if block.get("type") == "search_result":
+        return content_text(block.get("content"), f"{where}.content", images)
+    if block.get("type") == "tool_reference":
+        return convert(block.get("tool_name"), str, f"{where}.tool_name")
+    return part_text(block, where, images)
+
+
+def _texts(content: str | list[Json] | None, where: str, images: Images) -> list[str]:
+    return [_text(block, f"{where}[{i}]", images) for i, block in enumerate(_blocks(content))]
+
+
+def _system(content: str | list[Json] | None, where: str, images: Images) -> list[Json]:
+    texts = (_BILLING_LINE.sub("", text) for text in _texts(content, where, images))
+    text = "\n\n".join(filter(None, texts))
+    return [{"role": "system", "content": text}] if text else []
+
+
+def _messages(message: Message, where: str, images: Images) -> list[Json]:
+    if message.role == "system":
+        return _system(message.content, where, images)
+    blocks = {f"{where}[{i}]": block for i, block in enumerate(_blocks(message.content))}
+    return _user(blocks, images) if message.role == "user" else [_assistant(blocks, images)]
+
+
+def _user(blocks: dict[str, Json], images: Images) -> list[Json]:
+    messages: list[Json] = []
+    texts = []
+    for where, block in blocks.items():
+        if block.get("type") == "tool_result":
+            result = convert(block, ToolResult, where)
+            text = "\n".join(_texts(result.content, f"{where}.content", images))
+            text = f"Error: {text}" if result.is_error else text
+            messages.append({"role": "tool", "tool_call_id": result.tool_use_id, "content": text})
+        else:
+            texts.append(_text(block, where, images))
+    if texts or not messages:
+        messages.append({"role": "user", "content": "\n".join(texts)})
+    return messages
+
+
+def _assistant(blocks: dict[str, Json], images: Images) -> Json:
+    text, reasoning, calls = "", "", []
+    for where, block in blocks.items():
+        if block.get("type") == "tool_use":
+            use = convert(block, ToolUse, where)
+            function = {"name": use.name, "arguments": arguments_text(use.input)}
+            calls.append({"id": use.id, "type": "function", "function": function})
+        elif block.get("type") == "thinking":
+            reasoning += convert(block.get("thinking"), str, f"{where}.thinking")
+        elif block.get("type") != "redacted_thinking":
+            text += _text(block, where, images)
+    extras = {"reasoning_content": reasoning, "tool_calls": calls}
+    return {"role": "assistant", "content": text, **{k: v for k, v in extras.items() if v}}

@@ -1,0 +1,242 @@
+"""What OpenAI's APIs share: errors, sampling fields, usage, log-probabilities and chunks."""
+
+import secrets
+import time
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from warmturn.api.config import GenerationConfig
+from warmturn.engine.messages import Delta
+from warmturn.errors import InputError
+from warmturn.server.errors import ApiError
+from warmturn.server.exchange import DONE, Dialect, Exchange, Json, Writer, data
+from warmturn.server.generation import Generation
+from warmturn.server.options import MAX_LABEL_LENGTH, MAX_TOP_LOGPROBS
+from warmturn.server.protocols.content import checked_schema
+from warmturn.server.request import Request, SessionParams
+from warmturn.text import Chat, TextModel
+
+LOGPROB_FLOOR = -9999.0
+
+Label = Annotated[str, Meta(max_length=MAX_LABEL_LENGTH)]
+TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "server_error",
+}
+
+
+def error_body(error: ApiError) -> Json:
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
+    fields = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
+    return {"error": fields}
+
+
+DIALECT = Dialect(error_body)
+SAMPLING_DIALECT = Dialect(
+    error_body, {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
+)
+
+
+class Sampling(Struct, kw_only=True):
+    """The sampling fields that have one name in OpenAI's, vLLM's and SGLang's APIs."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    n: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    no_stop_trim: bool | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+
+    def config(self, **more: Any) -> GenerationConfig:
+        values = {name: getattr(self, name) for name in Sampling.__struct_fields__}
+        values["stop"] = self.stop or None
+        values["include_stop_str_in_output"] = values.pop("no_stop_trim")
+        values["regex"] = checked_schema(self.regex, "regex")
+        values["grammar"] = checked_schema(values.pop("ebnf"), "ebnf")
+        return GenerationConfig(**values | {k: v for k, v in more.items() if v is not None})
+
+
+class SchemaFormat(Struct):
+    schema: dict[str, Any] | None = None
+
+
+class ResponseFormat(SchemaFormat):
+    """Chat nests the schema in `json_schema`; Responses and Messages do not."""
+
+    type: str = "text"
+    json_schema: SchemaFormat | None = None
+
+    def resolve(self, where: str) -> Any:
+        schema = (self.json_schema or self).schema
+        if self.type == "json_schema" and schema is not None:
+            return checked_schema(schema, where)
+        if self.type not in ("text", "json_object"):
+            raise InputError(
+                f"{where} must have the type text, json_object, or json_schema with a schema.",
+                param=where,
+            )
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+class StructuredOutputs(Struct, forbid_unknown_fields=True):
+    """vLLM's way to ask for constrained output."""
+
+    json: dict[str, Any] | str | None = None
+    regex: str | None = None
+    grammar: str | None = None
+    choice: list[str] | None = None
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class CompletionFields(Sampling, kw_only=True):
+    """The fields of both Chat Completions and Completions."""
+
+    model: str | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    seed: int | None = None
+    include_stop_str_in_output: bool | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool | None = None
+    add_special_tokens: bool | None = None
+    cache_salt: Label | None = None
+    priority: int | None = None
+    prompt_cache_key: str | None = None
+    session_params: SessionParams | None = None
+
+    def request(self, exchange: Exchange, prompt: Chat | str | list[int], **more: Any) -> Request:
+        structured = self.structured_outputs or StructuredOutputs()
+        checked_schema(structured, "structured_outputs")
+        schema = (self.response_format or ResponseFormat()).resolve("response_format")
+        config = self.config(
+            min_new_tokens=self.min_tokens,
+            seed=self.seed,
+            include_stop_str_in_output=self.include_stop_str_in_output,
+            json_schema=structured.json if schema is None else schema,
+            regex=structured.regex,
+            grammar=structured.grammar,
+            choices=structured.choice,
+            **more,
+        )
+        return Request(
+            caller=exchange.caller,
+            prompt=prompt,
+            config=config,
+            model=self.model,
+            stream=bool(self.stream),
+            cache_salt=self.cache_salt,
+            priority=self.priority or 0,
+            session=self.session_params,
+            conversation=self.prompt_cache_key,
+            add_special_tokens=self.add_special_tokens is not False,
+        )
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(16)
+
+
+def token_name(text: TextModel, token_id: int) -> str:
+    """A token that is only part of a character is spelled `bytes:\\xNN`, as OpenAI does."""
+    raw = text.tokenizer.token_bytes(token_id)
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+
+def finite(logprob: float) -> float:
+    return logprob if logprob > LOGPROB_FLOOR else LOGPROB_FLOOR
+
+
+def token_logprobs(text: TextModel, delta: Delta, top: int) -> list[Json]:
+    """An end token is listed with no bytes, so that the listed bytes join to the reply."""
+
+    def entry(token_id: int, logprob: float) -> Json:
+        raw = b"" if token_id in text.end_token_ids else text.tokenizer.token_bytes(token_id)
+        return {"token": token_name(text, token_id), "logprob": finite(logprob), "bytes": list(raw)}
+
+    entries = [entry(*pair) for pair in zip(delta.token_ids, delta.logprobs or (), strict=False)]
+    for index, chosen in enumerate(entries):
+        others = best(delta.top_logprobs[index], top) if delta.top_logprobs else []
+        chosen["top_logprobs"] = [entry(*pair) for pair in others]
+    return entries
+
+
+def best(logprobs: dict[int, float], count: int) -> list[tuple[int, float]]:
+    return sorted(logprobs.items(), key=lambda pair: -pair[1])[:count]
+
+
+class ChunkWriter(Writer):
+    """The envelope of Chat Completions and Completions: chunks of choices, then usage."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(
+        self, generations: Sequence[Generation], fields: CompletionFields, text: TextModel
+    ) -> None:
+        super().__init__(generations)
+        self.text = text
+        self.streamed = bool(fields.stream)
+        self.return_token_ids = bool(fields.return_token_ids)
+        self._options = fields.stream_options or StreamOptions()
+        self._head = {
+            "id": new_id(self.id_prefix),
+            "object": self.chunk_object if self.streamed else self.whole_object,
+            "created": int(time.time()),
+            "model": generations[0].model,
+        }
+
+    def chunk(self, choice: Json, **more: Any) -> bytes:
+        if self._options.include_usage:
+            more["usage"] = self._usage() if self._options.continuous_usage_stats else None
+        return data({**self._head, "choices": [choice], **more})
+
+    def reply(self, choices: list[Json], **more: Any) -> Json:
+        usage = self._usage()
+        return {**self._head, "choices": choices, "usage": usage, **self.cache_miss(), **more}
+
+    def end(self) -> bytes:
+        return (data(self.reply([])) if self._options.include_usage else b"") + DONE
+
+    def fail(self, error: ApiError) -> bytes:
+        return data(error_body(error)) + DONE
+
+    def _usage(self) -> Json:
+        def total(name: str) -> int:
+            return sum(getattr(generation, name) for generation in self.generations)
+
+        prompt, output = total("prompt_tokens"), total("output_tokens")
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": output,
+            "total_tokens": prompt + output,
+            "prompt_tokens_details": {"cached_tokens": total("cached_tokens")},
+            "completion_tokens_details": {"reasoning_tokens": total("reasoning_tokens")},
+        }

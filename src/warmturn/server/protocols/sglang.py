@@ -1,0 +1,235 @@
+"""SGLang's native API: /generate."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from aiohttp import web
+from msgspec import Meta, Struct
+
+from warmturn.api.config import GenerationConfig
+from warmturn.engine.messages import Delta, Finish
+from warmturn.errors import InputError
+from warmturn.server.errors import ApiError, unsupported
+from warmturn.server.exchange import DONE, Dialect, Exchange, Json, Route, Writer, data
+from warmturn.server.generation import Generation
+from warmturn.server.protocols import openai
+from warmturn.server.protocols.completions import Row, new_text, prompt_rows, prompts_of, rows
+from warmturn.server.protocols.content import checked_schema
+from warmturn.server.protocols.openai import Label, TopLogprobs
+from warmturn.server.request import Request, SessionParams
+from warmturn.text import TextModel
+
+
+def error_body(error: ApiError) -> Json:
+    return {"error": openai.error_body(error)["error"] | {"code": error.status}}
+
+
+DIALECT = Dialect(error_body)
+
+
+class SamplingParams(openai.Sampling, kw_only=True):
+    max_new_tokens: int | None = 128
+    min_new_tokens: int | None = None
+    temperature: float | None = 1.0
+    top_p: float | None = 1.0
+    sampling_seed: int | None = None
+    json_schema: str | dict[str, Any] | None = None
+    stop_regex: Any = None
+    structural_tag: Any = None
+
+
+class GenerateFields(Struct, kw_only=True):
+    text: str | list[str] | None = None
+    input_ids: list[Any] | None = None
+    sampling_params: SamplingParams | list[SamplingParams] | None = None
+    stream: bool | None = None
+    rid: Label | list[Label] | None = None
+    return_logprob: bool | None = None
+    logprob_start_len: Annotated[int, Meta(ge=-1)] | None = None
+    top_logprobs_num: TopLogprobs | None = None
+    return_text_in_logprobs: bool | None = None
+    lora_path: str | list[str | None] | None = None
+    priority: int | None = None
+    cache_salt: Label | list[Label | None] | None = None
+    session_params: SessionParams | None = None
+    session_id: str | None = None
+    routing_key: str | None = None
+    image_data: Any = None
+    audio_data: Any = None
+    video_data: Any = None
+    input_embeds: Any = None
+
+    def prompts(self) -> Sequence[str | list[int]]:
+        for name in ("image_data", "audio_data", "video_data", "input_embeds"):
+            if getattr(self, name):
+                raise unsupported(name, "This model reads only text.")
+        if self.text is not None and self.input_ids is None:
+            return prompts_of(self.text, "text")
+        if self.input_ids is not None and self.text is None:
+            return prompts_of(self.input_ids, "input_ids")
+        raise InputError("Send either text or input_ids.", param="text")
+
+    @property
+    def batched(self) -> bool:
+        first = self.input_ids[0] if self.input_ids else None
+        return isinstance(self.text, list) or isinstance(first, list | str)
+
+    @property
+    def prompt_start(self) -> int | None:
+        """The first token of the prompt whose log-probability is wanted."""
+        wanted = self.return_logprob and self.logprob_start_len not in (None, -1)
+        return self.logprob_start_len if wanted else None
+
+    def requests(self, exchange: Exchange) -> Iterator[Request]:
+        prompts = self.prompts()
+        exchange.service.check_batch(len(prompts))
+        for index, prompt in enumerate(prompts):
+            params, rid, model, salt = (
+                self._of_prompt(name, index, len(prompts))
+                for name in ("sampling_params", "rid", "lora_path", "cache_salt")
+            )
+            if self.batched and not isinstance(self.rid, list):
+                rid = f"{rid or exchange.caller.request_id}_{index}"
+            yield Request(
+                caller=exchange.caller,
+                prompt=prompt,
+                config=self._config(params or SamplingParams()),
+                model=model,
+                stream=bool(self.stream),
+                id=rid,
+                batch_id=self.rid if isinstance(self.rid, str) else None,
+                cache_salt=salt,
+                priority=-(self.priority or 0),  # SGLang runs the higher first.
+                session=self.session_params,
+                conversation=self.session_id or self.routing_key,
+            )
+
+    def _of_prompt(self, name: str, index: int, count: int) -> Any:
+        value = getattr(self, name)
+        if isinstance(value, list) and len(value) != count:
+            raise InputError(f"{name} has {len(value)} entries for {count} prompts.", param=name)
+        return value[index] if isinstance(value, list) else value
+
+    def _config(self, params: SamplingParams) -> GenerationConfig:
+        for name in ("stop_regex", "structural_tag"):
+            if getattr(params, name):
+                raise unsupported(name)
+        top = (self.top_logprobs_num or 0) if self.return_logprob else None
+        return params.config(
+            max_new_tokens=params.max_new_tokens,
+            min_new_tokens=params.min_new_tokens,
+            seed=params.sampling_seed,
+            json_schema=checked_schema(params.json_schema, "json_schema"),
+            logprobs=top,
+            prompt_logprobs=None if self.prompt_start is None else top,
+        )
+
+
+@dataclass
+class _Output:
+    """What a choice's next event carries."""
+
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
+
+
+class GenerateWriter(Writer):
+    reports_aborts = True
+
+    def __init__(
+        self,
+        generations: Sequence[Generation],
+        fields: GenerateFields,
+        text: TextModel,
+        incremental: bool,
+    ) -> None:
+        super().__init__(generations)
+        self._fields = fields
+        self._text = text
+        self._incremental = incremental
+        self._outputs: dict[tuple[int, int], _Output] = defaultdict(_Output)
+        self._replies: dict[tuple[int, int], Json] = {}
+        self._listed = fields.batched or generations[0].choices > 1
+
+    def feed(self, index: int, delta: Delta) -> bytes:
+        generation, key = self.generations[index], (index, delta.choice)
+        output = self._outputs.pop(key, _Output()) if self._incremental else self._outputs[key]
+        output.text += new_text(delta)
+        output.token_ids += delta.token_ids
+        if self._fields.return_logprob:
+            given = prompt_rows(generation, delta) if delta.prompt_logprobs else []
+            self._add(output, "input", given[self._fields.prompt_start :])
+            self._add(output, "output", rows(delta.token_ids, delta.logprobs, delta.top_logprobs))
+        meta_info = self._meta_info(index, delta) | output.logprobs
+        reply = {"text": output.text, "output_ids": output.token_ids, "meta_info": meta_info}
+        if not self._fields.stream:
+            self._replies[key] = reply
+            return b""
+        if self._listed:
+            reply["index"] = sum(g.choices for g in self.generations[:index]) + delta.choice
+        return data(reply)
+
+    def end(self) -> bytes:
+        return DONE
+
+    def fail(self, error: ApiError) -> bytes:
+        return data(error_body(error)) + DONE
+
+    def whole(self) -> Json | list[Json]:
+        replies = [reply for _, reply in sorted(self._replies.items())]
+        return replies if self._listed else replies[0]
+
+    def _add(self, output: _Output, side: str, added: list[Row]) -> None:
+        output.logprobs[f"{side}_token_logprobs"] += [self._entry(t, p) for t, p, _ in added]
+        if count := self._fields.top_logprobs_num:
+            output.logprobs[f"{side}_top_logprobs"] += [
+                top and [self._entry(*pair) for pair in openai.best(top, count)]
+                for _, _, top in added
+            ]
+
+    def _entry(self, token: int, logprob: float | None) -> tuple[float | None, int, str | None]:
+        named = self._fields.return_text_in_logprobs
+        name = openai.token_name(self._text, token) if named else None
+        return None if logprob is None else openai.finite(logprob), token, name
+
+    def _meta_info(self, index: int, delta: Delta) -> Json:
+        generation, finish = self.generations[index], delta.finish
+        meta_info = {
+            "id": generation.request.name,
+            "finish_reason": finish and _finish_reason(generation, finish),
+            "prompt_tokens": generation.prompt_tokens,
+            "completion_tokens": len(generation.output_ids[delta.choice]),
+            "cached_tokens": delta.cached_tokens,
+            "cached_tokens_details": {"device": delta.cached_tokens, "host": 0, "storage": 0},
+            "reasoning_tokens": 0,
+            "num_retractions": finish.preemptions if finish else None,
+            "weight_version": "default",
+        }
+        if finish is not None:
+            meta_info["e2e_latency"] = time.monotonic() - generation.arrived
+            meta_info |= self.cache_miss(index)
+        return meta_info
+
+
+def _finish_reason(generation: Generation, finish: Finish) -> Json:
+    if finish.reason == "stop":
+        return {"type": "stop", "matched": finish.matched}
+    if finish.reason == "length":
+        return {"type": "length", "length": finish.output_tokens}
+    error = generation.abort_error
+    details = {"message": error.message, "status_code": error.status, "err_type": error.code}
+    return {"type": "abort", **details}
+
+
+async def generate(exchange: Exchange) -> web.StreamResponse:
+    fields, service = await exchange.read(GenerateFields), exchange.service
+    generations = await service.open(list(fields.requests(exchange)))
+    incremental = exchange.options.incremental_streaming_output
+    return await exchange.answer(GenerateWriter(generations, fields, service.text, incremental))
+
+
+ROUTES = [Route("POST PUT", "/generate", generate, DIALECT)]

@@ -1,0 +1,58 @@
+"""The one request that every wire protocol is translated to."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from warmturn.api.config import GenerationConfig
+from warmturn.text.types import Chat, Reply
+
+
+class SessionParams(Struct, frozen=True):
+    """Which session a request continues, and from where."""
+
+    id: str
+    rid: str | None = None
+    offset: int | None = None
+    drop_previous_output: bool | None = None
+    replace: bool | None = None
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Who asks, as far as the headers say."""
+
+    request_id: str
+    route: str
+    tenant: str = ""  # A digest of the API key, where the server has several.
+    credential: str = ""  # A digest of whatever key was sent, checked or not.
+    conversation: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    caller: Caller
+    prompt: Chat | str | list[int]
+    config: GenerationConfig
+    model: str | None = None  # A name of the model or of an adapter.
+    stream: bool = False
+    id: str | None = None  # What sessions and aborts know it by, if not the caller's request id.
+    batch_id: str | None = None  # Aborts know all of a batch by this.
+    cache_salt: str | None = None
+    priority: int = 0  # Lower runs first.
+    session: SessionParams | None = None
+    conversation: str | None = None  # A label for recorded traces. It adds no history.
+    add_special_tokens: bool = True  # To a prompt that is plain text.
+    truncate: bool = False  # Drop the oldest turns of a chat that does not fit.
+    call_id_prefix: str = "call_"
+    sent_back: Callable[[Reply], Reply] | None = None
+    """A reply as it is once it has been to the client and back, if the protocol alters it."""
+
+    @property
+    def name(self) -> str:
+        return self.id or self.caller.request_id
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.name, self.batch_id or self.name, self.caller.request_id

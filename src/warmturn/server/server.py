@@ -1,0 +1,138 @@
+"""A server's life: bind the port, answer the probes while the model loads, serve, drain."""
+
+import asyncio
+import errno
+import socket
+import threading
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from aiohttp import web
+
+from warmturn.api.async_llm import AsyncLLM
+from warmturn.errors import ConfigError
+from warmturn.server.app import App
+from warmturn.server.errors import unavailable
+from warmturn.server.guards import is_loopback
+from warmturn.server.logs import log, logger
+from warmturn.server.options import ServerOptions
+from warmturn.server.service import Service
+from warmturn.workload.recorder import TraceRecorder
+
+T = TypeVar("T")
+
+DEFAULT_PORT = 8000
+
+
+class Server:
+    """Listens as soon as it is made, on a thread of its own. The caller loads the model."""
+
+    def __init__(self, options: ServerOptions) -> None:
+        self.options = options
+        listener = _listen(options.host, DEFAULT_PORT if options.port is None else options.port)
+        try:
+            self._recorder = TraceRecorder(options.record_trace) if options.record_trace else None
+        except BaseException:
+            listener.close()
+            raise
+        address, port = listener.getsockname()[:2]
+        self.on_loopback = is_loopback(address)
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        self._app = App(options, self.on_loopback)
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(
+            target=self._loop.run_forever, name="warmturn-http", daemon=True
+        )
+        self._thread.start()
+        self._runner = self._run(self._start(listener))
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def service(self) -> Service | None:
+        return self._app.service
+
+    def serve(self, llm: AsyncLLM) -> Service:
+        """From now on /health is 200. Closing `llm` is left to the caller."""
+        self._app.service = Service(llm, self.options, self._recorder)
+        return self._app.service
+
+    def drain(self) -> None:
+        """Refuses new requests and waits for the open ones, up to the drain timeout."""
+        if self.service is not None:
+            self._run(self._drain(self.service))
+
+    def close(self) -> None:
+        """Ends what is still open with an error, and gives the port back."""
+        if self._loop.is_closed():
+            return
+        try:
+            self._run(self._stop())
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+        finally:
+            if self._recorder is not None:
+                self._recorder.close()
+
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    async def _start(self, listener: socket.socket) -> web.AppRunner:
+        runner = web.AppRunner(
+            self._app.build(),
+            handler_cancellation=True,
+            access_log=None,
+            logger=logger,
+            shutdown_timeout=0.25,
+        )
+        await runner.setup()
+        await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()
+        return runner
+
+    async def _drain(self, service: Service) -> None:
+        service.draining = True
+        log("draining", open_requests=service.open_requests)
+        deadline = self._loop.time() + self.options.drain_timeout
+        while service.open_requests and self._loop.time() < deadline:
+            await asyncio.sleep(0.02)
+        if not service.open_requests:
+            return
+        _abort_all(service)
+        deadline = self._loop.time() + 5  # The engine ends them after its current step.
+        while service.open_requests and self._loop.time() < deadline:
+            await asyncio.sleep(0.02)
+
+    async def _stop(self) -> None:
+        if self.service is not None:
+            self.service.draining = True
+            _abort_all(self.service)
+        await self._runner.cleanup()
+        if self.service is not None:
+            await self.service.warmer.cancel()
+
+
+def _abort_all(service: Service) -> None:
+    for generation in service.generations:
+        generation.abort(unavailable("The server shut down before the reply was complete."))
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        return socket.create_server(address[:2], family=family, backlog=socket.SOMAXCONN)
+    except (OSError, UnicodeError) as error:
+        code = getattr(error, "errno", None)
+        if code == errno.EADDRINUSE:
+            message = f"Port {port} is already in use: stop what listens there, or choose --port."
+        elif code == errno.EACCES:
+            message = f"Port {port} needs privileges: choose a --port of 1024 or more."
+        else:
+            message = f"{host!r} is not an address of this machine: choose another --host."
+        raise ConfigError(message) from None

@@ -1,0 +1,265 @@
+"""Runs requests on the engine. It knows no wire protocol, and the protocols know no engine."""
+
+import asyncio
+import json
+import time
+from array import array
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from warmturn.api.async_llm import AsyncLLM
+from warmturn.api.truncation import truncate_left
+from warmturn.engine.options import did_you_mean
+from warmturn.errors import ContextLengthError, InputError
+from warmturn.server.errors import ApiError, busy, unavailable
+from warmturn.server.generation import Generation
+from warmturn.server.journal import Journal
+from warmturn.server.metrics import Metrics
+from warmturn.server.misses import Misses, Scope
+from warmturn.server.options import MAX_PROMPTS, MAX_TEXT_PER_TOKEN, MIN_TEXT_LIMIT, ServerOptions
+from warmturn.server.request import Request
+from warmturn.server.sessions import Session, Sessions, Turn
+from warmturn.server.warming import Answered, Warmer
+from warmturn.text import Chat, Prompt
+from warmturn.workload.recorder import TraceRecorder
+
+_EARLY_ABORT_S = 2.0  # An abort can overtake its request on another connection.
+_MAX_EARLY_ABORTS = 1024
+
+
+class Service:
+    def __init__(
+        self, llm: AsyncLLM, options: ServerOptions, recorder: TraceRecorder | None = None
+    ) -> None:
+        self.llm = llm
+        self.text = llm.text
+        self.names = options.served_model_name or (llm.model,)
+        self.started = time.time()
+        self.draining = False
+        self.generations: set[Generation] = set()
+        self.sessions = Sessions(options.max_sessions, options.session_timeout)
+        self.warmer = Warmer(llm)
+        self.journal = Journal(recorder)
+        self.metrics = Metrics(self.names[0], self.load)
+        decode = partial(self.text.tokenizer.decode, skip_special_tokens=False)
+        self._misses = Misses(decode) if options.explain_misses else None
+        self._warms = options.idle_warming and llm.options.enable_prefix_caching
+        self._capacity = llm.options.max_num_seqs + options.max_queue
+        self._opening = 0
+        self._early_aborts: dict[tuple[str, str], float] = {}
+        for name in set(self.names) & set(llm.adapters):
+            raise InputError(f"{name!r} names both the model and an adapter. Rename one of them.")
+
+    @property
+    def open_requests(self) -> int:
+        return len(self.generations) + self._opening
+
+    @property
+    def status(self) -> str:
+        return "failed" if not self.llm.alive else "draining" if self.draining else "ok"
+
+    def load(self) -> dict[str, Any]:
+        stats = self.llm.stats()
+        return msgspec.structs.asdict(stats) | {
+            "kv_usage": stats.kv_used_tokens / max(1, stats.kv_total_tokens),
+            "open_requests": self.open_requests,
+            "sessions": len(self.sessions),
+            "warming": len(self.warmer),
+            "warmed_tokens": self.warmer.computed_tokens,
+        }
+
+    def check_ready(self) -> None:
+        if not self.llm.alive:
+            raise unavailable("The engine has died. See the server's log, and restart it.")
+        if self.draining:
+            raise unavailable("The server is shutting down. Send the request again elsewhere.")
+
+    def check_batch(self, prompts: int) -> None:
+        if prompts > (limit := min(MAX_PROMPTS, self._capacity)):
+            raise InputError(
+                f"The batch has {prompts:,} prompts, but the limit is {limit}. Split it.",
+                param="prompt",
+            )
+
+    def adapter(self, model: str | None) -> str | None:
+        """The adapter that a model name stands for. An unknown name may be a mistyped adapter."""
+        if model in self.llm.adapters:
+            return model
+        if model and model not in (*self.names, self.llm.model, "default"):
+            known = [*self.names, *self.llm.adapters]
+            hint = did_you_mean(model[:256], known) or f" It serves {', '.join(known)}."
+            raise ApiError(
+                404,
+                f"The model {model!r:.200} does not exist on this server.{hint} "
+                "To add a name, start the server with --served-model-name.",
+                "model_not_found",
+                "model",
+            )
+        return None
+
+    async def tokenize(
+        self, source: Chat | str, model: str | None, add_special_tokens: bool = True
+    ) -> list[int]:
+        self.adapter(model)
+        return _ids(await self._encode(source, add_special_tokens))
+
+    async def _prompt(self, request: Request) -> Prompt | list[int]:
+        if not (request.truncate and isinstance(request.prompt, Chat)):
+            return await self._encode(request.prompt, request.add_special_tokens)
+        self._check_size(request.prompt)
+        limits = self.llm.max_model_len, request.config.max_new_tokens
+        return await asyncio.to_thread(truncate_left, self.text, request.prompt, *limits)
+
+    def _check_size(self, prompt: Chat | str | list[int]) -> None:
+        """Tokenising text that cannot fit would take minutes and gigabytes."""
+        size = len(prompt) if isinstance(prompt, str) else 0
+        if isinstance(prompt, Chat):
+            size = len(msgspec.json.encode([prompt.messages, prompt.tools]))
+        if size > (limit := max(MIN_TEXT_LIMIT, MAX_TEXT_PER_TOKEN * self.llm.max_model_len)):
+            raise ContextLengthError(
+                f"prompt is too long: it has {size:,} characters, and with a context of "
+                f"{self.llm.max_model_len:,} tokens the limit is {limit:,}. Shorten it.",
+                param="prompt",
+            )
+
+    async def _encode(
+        self, prompt: Chat | str | list[int], add_special_tokens: bool
+    ) -> Prompt | list[int]:
+        self._check_size(prompt)
+        if isinstance(prompt, str):
+            return await asyncio.to_thread(self.text.tokenizer.encode, prompt, add_special_tokens)
+        if isinstance(prompt, Chat):
+            return await asyncio.to_thread(self.text.encode_chat, prompt)
+        return prompt
+
+    async def open(self, requests: Sequence[Request]) -> list[Generation]:
+        """Starts all of the requests, or raises and leaves none running."""
+        self.check_ready()
+        if self.open_requests + len(requests) > self._capacity:
+            raise busy(
+                f"The queue is full: {self.open_requests:,} requests are open. "
+                "Try again shortly, or raise the server's --max-queue."
+            )
+        arrived = time.monotonic()
+        generations: list[Generation] = []
+        self._opening += len(requests)
+        try:
+            for request in requests:
+                generations.append(await self._open(request, arrived))
+                self._opening -= 1
+        except BaseException as error:
+            self._opening -= len(requests) - len(generations)
+            for generation in generations:
+                generation.close("error")
+            if isinstance(error, ContextLengthError):
+                self.journal.last_overflow = str(error)
+            raise
+        return generations
+
+    def abort(self, tenant: str, name: str | None) -> None:
+        """Aborts the tenant's requests of this name, or with None all of them."""
+        found = [
+            generation
+            for generation in self.generations
+            if generation.request.caller.tenant == tenant
+            and name in (None, *generation.request.names)
+        ]
+        for generation in found:
+            generation.abort()
+        if name is not None and not found:
+            self._early_aborts[tenant, name] = time.monotonic()
+            if len(self._early_aborts) > _MAX_EARLY_ABORTS:
+                del self._early_aborts[next(iter(self._early_aborts))]
+
+    async def flush_cache(self) -> None:
+        await self.warmer.cancel()
+        await self.llm.flush_cache()
+        if self._misses is not None:
+            self._misses.forget()
+
+    async def _open(self, request: Request, arrived: float) -> Generation:
+        adapter, tenant = self.adapter(request.model), request.caller.tenant
+        prompt = await self._prompt(request)
+        session = None
+        if request.session is not None:
+            if (request.config.n or 1) > 1:
+                raise InputError("A session has one reply a turn. Set n to 1.", param="n")
+            session, history = self.sessions.begin(tenant, request.session, arrived)
+            prompt = self._continued(history, prompt)
+        try:
+            stream = await self.llm.submit(
+                prompt,
+                request.config,
+                adapter=adapter,
+                cache_salt=_salt(request),
+                priority=request.priority,
+                stream=request.stream,
+            )
+        except BaseException:
+            if session is not None:
+                self.sessions.end(session, request.name, None, time.monotonic())
+            raise
+        name = request.model if adapter or request.model in self.names else None
+        ids = _ids(prompt)
+        on_end = partial(self._ended, adapter, session)
+        generation = Generation(request, name or self.names[0], ids, stream, arrived, on_end)
+        self.generations.add(generation)
+        aborted_at = self._early_aborts.pop((tenant, request.name), None)
+        if aborted_at is not None and arrived - aborted_at < _EARLY_ABORT_S:
+            generation.abort()
+        return generation
+
+    def _continued(self, history: list[int], prompt: Prompt | list[int]) -> Prompt | list[int]:
+        if not history:
+            return prompt
+        new = _ids(prompt)
+        ids = history + (new[1:] if new[:1] == [self.text.tokenizer.bos_id] else new)
+        if not isinstance(prompt, Prompt):
+            return ids
+        shift = len(ids) - len(new)
+        return replace(
+            prompt, token_ids=ids, boundaries=tuple(b + shift for b in prompt.boundaries)
+        )
+
+    def _ended(self, adapter: str | None, session: Session | None, generation: Generation) -> None:
+        self.generations.discard(generation)
+        request, prompt, now = generation.request, generation.prompt_ids, time.monotonic()
+        answered = generation.outcome in ("stop", "length")
+        tokens = prompt + generation.output_ids[0]
+        if session is not None:
+            turn = Turn(array("i", tokens), len(prompt), len(tokens), adapter, _salt(request))
+            self.sessions.end(session, request.name, turn if answered else None, now)
+        scope = Scope(request.caller.credential, request.cache_salt, adapter)
+        if answered and self._misses is not None and request.config.prompt_logprobs is None:
+            generation.cache_miss = self._misses.explain(scope, prompt, generation.cached_tokens)
+            self._misses.remember(scope, tokens)
+        if answered and self._warms and request.session is None:
+            self._warm(generation, scope)
+        self.metrics.ended(generation, now)
+        self.journal.write(generation, (_salt(request) or "") + (adapter or ""), now)
+
+    def _warm(self, generation: Generation, scope: Scope) -> None:
+        """Of several choices, the first is the likeliest to come back."""
+        request, finish = generation.request, generation.finishes[0]
+        if not isinstance(request.prompt, Chat) or not finish.output_tokens:
+            return
+        reply = request.sent_back(finish.reply) if request.sent_back else finish.reply
+        call_ids = [generation.call_id(0, index) for index in range(len(reply.tool_calls))]
+        remember = partial(self._misses.remember, scope) if self._misses else lambda _: None
+        self.warmer.add(
+            Answered(request.prompt, reply, call_ids, scope.adapter, _salt(request), remember)
+        )
+
+
+def _ids(prompt: Prompt | list[int]) -> list[int]:
+    return prompt.token_ids if isinstance(prompt, Prompt) else prompt
+
+
+def _salt(request: Request) -> str | None:
+    """Callers with different keys share no cache, or hits would tell one what another has sent."""
+    tenant = request.caller.tenant
+    return json.dumps([tenant, request.cache_salt]) if tenant else request.cache_salt

@@ -1,0 +1,182 @@
+"""Sessions: histories of token ids that later requests continue. No I/O, no clock.
+
+A session pins no cache, so eviction costs it time and never changes an answer.
+"""
+
+from array import array
+from dataclasses import dataclass, field
+
+from warmturn.errors import InputError
+from warmturn.server.errors import ApiError, busy, unsupported
+from warmturn.server.options import MAX_SESSION_TOKENS, MAX_SESSION_TURNS
+from warmturn.server.request import SessionParams
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A finished turn is `tokens[:length]`. The turns of a streaming session share one array."""
+
+    tokens: "array[int]"
+    prompt_length: int
+    length: int
+    adapter: str | None
+    cache_salt: str | None
+
+    def ids(self, end: int | None = None) -> list[int]:
+        return self.tokens[: self.length if end is None else min(end, self.length)].tolist()
+
+
+@dataclass(eq=False)
+class Session:
+    """A streaming session is one line of history. A plain one is a tree of turns."""
+
+    tenant: str
+    id: str
+    streaming: bool
+    timeout: float
+    used_at: float
+    turns: dict[str, Turn] = field(default_factory=dict)
+    latest: Turn | None = None
+    running: int = 0
+    stored_tokens: int = 0
+
+
+class Sessions:
+    def __init__(self, limit: int, default_timeout: float) -> None:
+        self._limit = limit
+        self._default_timeout = default_timeout
+        self._open: dict[tuple[str, str], Session] = {}
+        self._stored_tokens = 0
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def open(
+        self, tenant: str, name: str, streaming: bool, timeout: float | None, now: float
+    ) -> None:
+        self.expire(now)
+        if (tenant, name) in self._open:
+            raise InputError(
+                f"The session {name!r} is already open. Close it, or choose another id.",
+                param="session_id",
+            )
+        if len(self._open) >= self._limit:
+            raise busy(
+                f"{self._limit:,} sessions are open, which is the limit. "
+                "Close some, or raise the server's --max-sessions."
+            )
+        timeout = timeout or self._default_timeout
+        self._open[tenant, name] = Session(tenant, name, streaming, timeout, now)
+
+    def find(self, tenant: str, name: str, now: float) -> Session | None:
+        session = self._open.get((tenant, name))
+        if session is not None and not session.running and now - session.used_at > session.timeout:
+            self._drop(session)
+            return None
+        return session
+
+    def close(self, tenant: str, name: str, now: float) -> None:
+        """A turn that is still running goes on to its end."""
+        self._drop(self._existing(tenant, name, now, 404))
+
+    def expire(self, now: float) -> None:
+        for tenant, name in list(self._open):
+            self.find(tenant, name, now)
+
+    def of(self, tenant: str, now: float) -> list[Session]:
+        """Least recently used first."""
+        self.expire(now)
+        own = [session for session in self._open.values() if session.tenant == tenant]
+        return sorted(own, key=lambda session: session.used_at)
+
+    def begin(
+        self, tenant: str, params: SessionParams, now: float
+    ) -> tuple[Session | None, list[int]]:
+        """The history to put before the new tokens, and the session to `end` unless it forks."""
+        session = self._existing(tenant, params.id, now, 400)
+        session.used_at = now
+        if params.replace:
+            raise unsupported("session_params.replace", "Continue from an earlier rid.")
+        if params.rid and params.rid not in session.turns:
+            raise InputError(
+                f"The session {params.id!r} has no finished turn {params.rid!r:.80}.",
+                param="session_params.rid",
+            )
+        named = session.turns.get(params.rid or "")
+        if session.streaming and (params.offset or 0) < 0:
+            return None, _cut(named or session.latest, params)
+        if session.streaming:
+            _check_streaming(session, params)
+        self._check_room(session, now)
+        history = _cut(session.latest if session.streaming else named, params)
+        session.running += 1
+        return session, history
+
+    def end(self, session: Session, rid: str, turn: Turn | None, now: float) -> None:
+        """Without a turn, as after an abort, the history stays as it was."""
+        session.running -= 1
+        session.used_at = now
+        if turn is None or self._open.get((session.tenant, session.id)) is not session:
+            return
+        added = turn.length
+        if session.streaming and (previous := session.latest):
+            added -= previous.length
+            previous.tokens.extend(turn.tokens[previous.length :])
+            turn = Turn(
+                previous.tokens, turn.prompt_length, turn.length, turn.adapter, turn.cache_salt
+            )
+        session.turns[rid] = session.latest = turn
+        session.stored_tokens += added
+        self._stored_tokens += added
+
+    def _existing(self, tenant: str, name: str, now: float, status: int) -> Session:
+        if (session := self.find(tenant, name, now)) is None:
+            raise ApiError(
+                status,
+                f"The session {name!r:.80} does not exist: it was never opened, has been closed "
+                "or has timed out. Open it with /open_session.",
+                "session_not_found",
+            )
+        return session
+
+    def _check_room(self, session: Session, now: float) -> None:
+        if len(session.turns) >= MAX_SESSION_TURNS:
+            raise InputError(
+                f"The session has {MAX_SESSION_TURNS:,} turns, which is the limit. Open a new one.",
+                param="session_params.id",
+            )
+        if self._stored_tokens >= MAX_SESSION_TOKENS:
+            self.expire(now)
+        if self._stored_tokens >= MAX_SESSION_TOKENS:
+            raise busy(f"Sessions hold {MAX_SESSION_TOKENS:,} tokens, the limit. Close some.")
+
+    def _drop(self, session: Session) -> None:
+        del self._open[session.tenant, session.id]
+        self._stored_tokens -= session.stored_tokens
+
+
+def _check_streaming(session: Session, params: SessionParams) -> None:
+    if params.offset or params.drop_previous_output:
+        raise InputError(
+            "A streaming session only appends. For drop_previous_output or a positive offset, "
+            "open one with streaming set to false.",
+            param="session_params",
+        )
+    if session.running:
+        raise InputError(
+            f"The session {session.id!r} is still running a turn. Wait for it, or abort it.",
+            param="session_params.id",
+        )
+
+
+def _cut(turn: Turn | None, params: SessionParams) -> list[int]:
+    length = 0 if turn is None else turn.length
+    if turn is not None and params.drop_previous_output:
+        length = turn.prompt_length
+    offset = params.offset or 0
+    if abs(offset) > length:
+        raise InputError(
+            f"The offset is {offset}, but the history has only {length} tokens.",
+            param="session_params.offset",
+        )
+    return [] if turn is None else turn.ids(offset if offset > 0 else length + offset)

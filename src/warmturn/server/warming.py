@@ -1,0 +1,88 @@
+"""Computes a reply as the next turn will render it, while the client is away.
+
+Generated tokens are cached already, but the text may tokenise another way when it comes back, and
+a template may drop the reasoning or write a call differently. The next prompt's ids never depend
+on the cache, so it is the cache that has to follow.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from warmturn.api.async_llm import AsyncLLM
+from warmturn.api.config import GenerationConfig
+from warmturn.errors import WarmturnError
+from warmturn.server.logs import log_fault
+from warmturn.text import Chat, Reply
+
+MAX_PENDING = 64  # On a server that is never idle, the oldest are given up.
+
+
+@dataclass(frozen=True)
+class Answered:
+    chat: Chat
+    reply: Reply
+    call_ids: list[str]
+    adapter: str | None
+    cache_salt: str | None
+    on_rendered: Callable[[list[int]], None]
+
+    def forms(self) -> list[Reply]:
+        """Some clients send reasoning back, and some drop it."""
+        return [self.reply, replace(self.reply, reasoning="")][: 2 if self.reply.reasoning else 1]
+
+
+class Warmer:
+    def __init__(self, llm: AsyncLLM) -> None:
+        self._llm = llm
+        self._pending: deque[Answered] = deque(maxlen=MAX_PENDING)
+        self._task: asyncio.Task[None] | None = None
+        self.computed_tokens = 0
+
+    def __len__(self) -> int:
+        return len(self._pending) + (self._task is not None)
+
+    def add(self, answered: Answered) -> None:
+        self._pending.append(answered)
+        if self._task is None:
+            self._task = asyncio.create_task(self._work())
+            self._task.add_done_callback(self._rest)
+
+    async def cancel(self) -> None:
+        self._pending.clear()
+        if self._task is not None:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    def _rest(self, _: object) -> None:
+        self._task = None
+        if self._pending:
+            self.add(self._pending.pop())
+
+    async def _work(self) -> None:
+        while self._pending:
+            answered = self._pending.popleft()
+            for reply in answered.forms():
+                try:
+                    await self._warm(answered, reply)
+                except WarmturnError:
+                    pass  # No such next turn can be served: it is too long, or its adapter is gone.
+                except Exception as error:
+                    log_fault(error)
+
+    async def _warm(self, answered: Answered, reply: Reply) -> None:
+        render = self._llm.text.next_turn_ids
+        prompt = await asyncio.to_thread(render, answered.chat, reply, answered.call_ids)
+        answered.on_rendered(prompt.token_ids)
+        stream = await self._llm.submit(
+            prompt,
+            GenerationConfig(max_new_tokens=0),
+            adapter=answered.adapter,
+            cache_salt=answered.cache_salt,
+            background=True,
+            stream=False,
+        )
+        with stream:
+            async for delta in stream:
+                self.computed_tokens += len(prompt.token_ids) - delta.cached_tokens
