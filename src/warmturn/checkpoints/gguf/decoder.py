@@ -163,9 +163,7 @@ def qwen3_moe(model: Translation) -> None:
     describe_decoder(model, "qwen3_moe")
     describe_experts(model)
     split_attention(model)
-    dense = [int(name.split(".")[1]) for name in model.in_layers("ffn_up.weight")]
-    model.config["mlp_only_layers"] = dense
-    model.rename(OUTER, _LLAMA | HEAD_NORMS | EXPERTS | DENSE)
+    model.rename(OUTER, _LLAMA | HEAD_NORMS | EXPERTS)
 
 
 def gpt_oss(model: Translation) -> None:

@@ -70,6 +70,8 @@ def qwen4_exp(model: Translation) -> None:
     _restore_hybrid(model, "qwen4_exp_text")
     _restore_experts(model)
     streams, rank = keys.size("hyper_connection.count"), keys.size("hyper_connection.low_rank")
+    if not (ratio := max(keys.by_layer("attention.compress_ratios", model.layers))):
+        raise keys.wrong("attention.compress_ratios", "the ratio of its sparse attention")
     config |= {
         "output_gate_type": "sigmoid",
         "hc_count": streams,
@@ -78,7 +80,7 @@ def qwen4_exp(model: Translation) -> None:
         "indexer_kv_heads": 1,
         "indexer_head_dim": keys.size("attention.indexer.key_length"),
         "indexer_budget": keys.size("attention.indexer.top_k"),
-        "indexer_compress_ratio": max(keys.by_layer("attention.compress_ratios", model.layers)),
+        "indexer_compress_ratio": ratio,
     }
     for mixer in ("hc_attn", "hc_ffn"):
         model.split(f"{mixer}_down_inject", {f"{mixer}_down": rank, f"{mixer}_inject": streams})
@@ -113,6 +115,12 @@ def _restore_hybrid(model: Translation, model_type: str) -> None:
     )
     share = rotary_share(keys.size("rope.dimension_count"), config["head_dim"])
     config["rope_parameters"]["partial_rotary_factor"] = config["partial_rotary_factor"] = share
+    queries = 2 * config["num_attention_heads"] * config["head_dim"]  # Each comes with a gate.
+    stored = config["num_key_value_heads"] * config["head_dim"]
+    for name in model.in_layers("attn_qkv.weight"):
+        if not recurrent[int(name.split(".")[1])]:
+            sizes = {"attn_q": queries, "attn_k": stored, "attn_v": stored}
+            model.split_one(name, "attn_qkv", sizes)
     _regroup_value_heads(model)
     model.change(model.in_layers("ssm_a"), lambda tensor: tensor.mapped(lambda a: np.log(-a)))
     model.change(model.in_layers("ssm_conv1d.weight"), _as_convolution)

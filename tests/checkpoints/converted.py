@@ -1,0 +1,109 @@
+"""Tiny models of each family as llama.cpp's converter writes them, with transformers' logits.
+
+They are kept in converted.zip, so that the tests need neither program. To write it again:
+
+    python -m tests.checkpoints.converted PATH/TO/llama.cpp      (its converter needs sentencepiece)
+"""
+
+import importlib
+import io
+import json
+import shutil
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+from tests.models.support import logits_of, random_tokens
+from tests.tiny import reference_model, tiny_model
+
+ARCHIVE = Path(__file__).with_suffix(".zip")
+TOKENS = random_tokens(100)  # More than a window.
+POSITIONS = [5, 99]
+
+SMALL = {"hidden_size": 16, "intermediate_size": 12, "num_attention_heads": 4, "head_dim": 8}
+ROUTED = {"moe_intermediate_size": 6}
+# Three value heads for each of two key heads, so that the reordering is not its own inverse.
+HYBRID = {"head_dim": 24, "linear_num_value_heads": 6, "linear_value_head_dim": 12}
+FUSED = {"fuse_qkv": True, "fuse_gate_up_exps": True}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+GEMMA3 = {"num_hidden_layers": 6, "layer_types": None, "query_pre_attn_scalar": 8}
+
+# The family, its config and the converter's options. What GGUF cannot say is left as it assumes.
+CASES = {
+    "llama": ("llama", {"attention_bias": True, "mlp_bias": True}, {}),
+    "llama3": ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}, FUSED),
+    "mistral": ("mistral", {"sliding_window": None}, {}),
+    "qwen2": ("qwen2", {"rope_parameters": YARN}, FUSED),
+    "qwen3": ("qwen3", {}, {}),
+    "qwen3_moe": ("qwen3_moe", {**ROUTED, "norm_topk_prob": True, "mlp_only_layers": []}, {}),
+    "gemma3": ("gemma3", GEMMA3, {}),
+    "gemma4": ("gemma4", {"global_head_dim": 24}, {}),
+    "gemma4_moe": ("gemma4_moe", ROUTED, FUSED),
+    "gpt2": ("gpt2", {"n_inner": 64, "n_ctx": 128, "max_position_embeddings": 128}, {}),
+    "gpt_oss": ("gpt_oss", {"swiglu_limit": 7.0}, {}),
+    "qwen3_5": ("qwen3_5", HYBRID, {}),
+    "qwen3_5_moe": ("qwen3_5_moe", HYBRID | ROUTED, FUSED),
+    "qwen4_exp": ("qwen4_exp", {**HYBRID, **ROUTED, "ple_layer_ids": [3]}, {}),
+}
+
+
+def unpack(case, folder):
+    """The path of the case's GGUF file, and the logits that it should give at POSITIONS."""
+    with zipfile.ZipFile(ARCHIVE) as archive:
+        logits = np.load(io.BytesIO(archive.read(f"{case}.npy")))
+        return Path(archive.extract(f"{case}.gguf", folder)), logits
+
+
+def _coarse_copy(source, folder):
+    """Weights of few distinct values, which compress well."""
+    from safetensors.numpy import load_file, save_file
+
+    shutil.copytree(source, folder)
+    tensors = load_file(folder / "model.safetensors")
+    for name, values in tensors.items():
+        if values.dtype == np.float32 and values.ndim > 1:
+            step = 2.0 ** np.round(np.log2(values.std()))
+            tensors[name] = (np.round(values / step) * step + 0.0).astype(np.float32)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def _convert(folder, target, options):
+    conversion, gguf = importlib.import_module("conversion"), importlib.import_module("gguf")
+    config = (folder / "config.json").read_text()
+    converter = conversion.get_model_class(json.loads(config)["architectures"][0])
+    if "indexed_attention" in config:  # It knows these layers by their name in published configs.
+        options = {"hparams": json.loads(config.replace("indexed_attention", "full_attention"))}
+    converter.no_mtp = True
+    # It knows only published tokenizers. Ours splits text as GPT-2's does.
+    converter.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
+    converter.set_vocab = converter._set_vocab_gpt2
+    converter(folder, gguf.LlamaFileType.ALL_F32, target, eager=True, **options).write()
+
+
+def main(llama_cpp):
+    sys.path[:0] = [llama_cpp, f"{llama_cpp}/gguf-py"]
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        zipfile.ZipFile(ARCHIVE, "w", zipfile.ZIP_LZMA) as archive,
+    ):
+        for case, (family, config, options) in CASES.items():
+            folder, logits = Path(scratch, case), Path(scratch, f"{case}.npy")
+            _coarse_copy(tiny_model(family, **SMALL | config), folder)
+            np.save(logits, logits_of(reference_model(folder), TOKENS)[POSITIONS])
+            _convert(folder, logits.with_suffix(".gguf"), options)
+            for file in (logits, logits.with_suffix(".gguf")):
+                archive.write(file, file.name)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
