@@ -1,15 +1,9 @@
 """Qwen2 and Qwen2.5: Llama with biases on queries, keys and values."""
 
-from warmturn.models.blocks import (
-    FULL,
-    SLIDING,
-    Ropes,
-    attention,
-    block,
-    decoder,
-    layer_scopes,
-    mlp,
-)
+from functools import partial
+
+from warmturn.models import llama
+from warmturn.models.blocks import FULL, SLIDING, attention
 from warmturn.models.config import Config
 from warmturn.models.model import Model
 from warmturn.models.weights import Scope
@@ -28,17 +22,7 @@ def layer_types(config: Config) -> list[str]:
 def build(config: Config, root: Scope) -> Model:
     config = config.with_defaults(**DEFAULTS).with_values({"attention_bias": True})
     config.require(dual_chunk_attention_config=None)
-    ropes = Ropes(config)
-    layers = [
-        block(
-            config,
-            scope,
-            attention(config, scope / "self_attn", ropes, layer_type, out_bias=False),
-            mlp(config, scope / "mlp"),
-        )
-        for scope, layer_type in zip(layer_scopes(config, root), layer_types(config), strict=True)
-    ]
-    return decoder(config, root, layers)
+    return llama.assemble(config, root, layer_types(config), partial(attention, out_bias=False))
 
 
 def build_vl(config: Config, root: Scope) -> Model:

@@ -2,17 +2,8 @@
 
 from dataclasses import replace
 
-from warmturn.models import qwen2
-from warmturn.models.blocks import (
-    Attention,
-    Ropes,
-    attention,
-    block,
-    decoder,
-    head_norms,
-    layer_scopes,
-    mlp,
-)
+from warmturn.models import llama, qwen2
+from warmturn.models.blocks import Attention, Ropes, attention, head_norms
 from warmturn.models.config import Config
 from warmturn.models.model import Model
 from warmturn.models.weights import Scope
@@ -25,17 +16,7 @@ def normed_attention(config: Config, scope: Scope, ropes: Ropes, layer_type: str
 
 def build(config: Config, root: Scope) -> Model:
     config = config.with_defaults(**qwen2.DEFAULTS, head_dim=128)
-    ropes, types = Ropes(config), qwen2.layer_types(config)
-    layers = [
-        block(
-            config,
-            scope,
-            normed_attention(config, scope / "self_attn", ropes, layer_type),
-            mlp(config, scope / "mlp"),
-        )
-        for scope, layer_type in zip(layer_scopes(config, root), types, strict=True)
-    ]
-    return decoder(config, root, layers)
+    return llama.assemble(config, root, qwen2.layer_types(config), normed_attention)
 
 
 def build_vl(config: Config, root: Scope) -> Model:
