@@ -43,7 +43,7 @@ class BaseLLM:
         """Loads a hub name, a folder or a GGUF file. `options` are those of `EngineOptions`.
 
         `generation_config` and `system` are the defaults for calls that do not give their own.
-        `chat_template` replaces the model's: Jinja source, a file, or a built-in template's name.
+        `chat_template` replaces the model's: Jinja source, a file, or the name of one of its own.
         """
         if not isinstance(model, str | os.PathLike):
             raise ConfigError(f"The model is a hub name or a path, not {model!r:.80}.")
@@ -62,6 +62,7 @@ class BaseLLM:
         self.text = info.text
         self.vocab_size = info.vocab_size
         self.max_model_len = info.max_model_len
+        self.footprint = info.footprint
         self.threads = info.threads
         self.numerics = info.numerics
         self.numerics_id = info.numerics_id

@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from warmturn.engine.options import did_you_mean
 from warmturn.errors import InputError
+from warmturn.text.stops import MAX_STOP_LENGTH, MAX_STOPS
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 1024
-MAX_STOPS = 64
-MAX_STOP_LENGTH = 1024
 
 
 @dataclass(kw_only=True, init=TYPE_CHECKING)

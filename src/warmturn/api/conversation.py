@@ -21,10 +21,6 @@ _KEYS = (
     *("chat_template_kwargs", "adapter"),
 )
 _MEDIA = ("images", "videos", "audios")
-_SELECTIONS = {
-    "tools_prompt": ("auto", "generic", "react"),
-    "tool_choice": ("auto", "none", "required"),
-}
 
 
 @dataclass(frozen=True)
@@ -98,9 +94,6 @@ def read_conversation(request: object, defaults: Mapping[str, Any]) -> Conversat
         raise InputError("Give the system prompt in messages or as system, not both.")
     else:
         opening = []
-    for key, allowed in _SELECTIONS.items():
-        if values.get(key, "auto") not in allowed:
-            raise InputError(f"{key} must be one of {', '.join(allowed)}, not {values[key]!r}.")
     template_kwargs = {
         **(_typed(defaults, "chat_template_kwargs", Mapping, "a dict") or {}),
         **(_typed(request, "chat_template_kwargs", Mapping, "a dict") or {}),

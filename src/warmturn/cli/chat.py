@@ -64,7 +64,7 @@ def chat(
     adapter
         The path or hub name of a PEFT adapter, or a name from --lora-modules.
     chat_template
-        Jinja source, a file, or the name of a built-in template, in place of the model's.
+        Jinja source, a file of it, or the name of one of the model's own templates.
     thinking
         Whether a reasoning model thinks before it answers.
     """

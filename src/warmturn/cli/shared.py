@@ -27,7 +27,9 @@ if TYPE_CHECKING:
 
 __all__ = ["DEFAULT_ENGINE", "DEFAULT_MODEL", "EngineFlags", "first_delta", "loading", "stderr"]
 
-EngineFlags = Annotated[EngineOptions, Parameter(name="*", group=Group("Engine options"))]
+EngineFlags = Annotated[
+    EngineOptions, Parameter(name="*", group=Group("Engine options"), consume_multiple=True)
+]
 DEFAULT_ENGINE = EngineOptions()
 
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)

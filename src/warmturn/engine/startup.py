@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from warmturn import core
-from warmturn.backends.base import Backend
+from warmturn.backends.base import Backend, Footprint
 from warmturn.backends.settings import BackendSettings
 from warmturn.checkpoints import Checkpoint, open_checkpoint
 from warmturn.engine import machine
@@ -37,6 +37,7 @@ class ModelInfo:
     modules: dict[str, tuple[int, int]]
     vocab_size: int
     max_model_len: int
+    footprint: Footprint
     threads: int
     numerics: dict[str, str]
     numerics_id: str
@@ -91,6 +92,7 @@ def load(
         modules=model.modules,
         vocab_size=model.vocab_size,
         max_model_len=sizes.max_model_len,
+        footprint=backend.footprint,
         threads=settings.threads,
         numerics=numerics,
         numerics_id=_hash([numerics, checkpoint.config]),

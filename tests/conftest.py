@@ -1,0 +1,59 @@
+"""Fixtures that any test folder may use."""
+
+import os
+from functools import cache
+
+import pytest
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@cache
+def _why_no_real_model():
+    from warmturn.checkpoints import open_checkpoint
+    from warmturn.errors import ModelError
+
+    try:
+        open_checkpoint(REAL_MODEL).download()
+    except ModelError as error:
+        return str(error)
+    return None
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """The name of a small real model. The test is skipped where that cannot be downloaded."""
+    if reason := _why_no_real_model():
+        pytest.skip(reason)
+    return REAL_MODEL
+
+
+@pytest.fixture
+def start():
+    """Starts an `LLM`, or another `kind`, on one thread. It is closed after the test."""
+    from tests.tiny import tiny_model
+    from warmturn import LLM
+
+    started = []
+
+    def start(model=None, kind=LLM, **options):
+        started.append(kind(model or tiny_model(), **{"threads": 1, **options}))
+        return started[-1]
+
+    yield start
+    for llm in started:
+        llm.close()
+
+
+@pytest.fixture
+def puppet(monkeypatch, start):
+    """Engines that start in this test run this scripted model in place of the native backend."""
+    from tests.engine.puppet import Puppet
+    from warmturn.engine import startup
+
+    puppet = Puppet()
+    monkeypatch.setattr(startup, "_backend", lambda *_: puppet)
+    yield puppet
+    puppet.release()  # Before `start` waits for the engines to end.

@@ -1,0 +1,105 @@
+"""A backend that says what a test tells it to. It reads its context through the cache's blocks."""
+
+import threading
+import time
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from tests.tiny import END_OF_TURN, VOCAB_SIZE, tiny_model
+from warmturn.backends.base import Footprint
+from warmturn.core.state import BLOCK_SIZE
+
+
+class Puppet:
+    footprint = Footprint(weight_bytes=0, block_bytes=[1024])
+
+    def __init__(self):
+        self.tokenizer = Tokenizer.from_file(str(tiny_model() / "tokenizer.json"))
+        self.logits_for = None  # From a context's token ids to a row of logits.
+        self.batches = []  # The number of sequences in each step.
+        self.closed = False
+        self._blocks = {}
+        self._permits = None
+        self.says("")
+
+    def encode(self, text):
+        return self.tokenizer.encode(text, add_special_tokens=False).ids
+
+    def decode(self, token_ids):
+        return self.tokenizer.decode(token_ids, skip_special_tokens=False)
+
+    def says(self, reply, end=END_OF_TURN):
+        """Text or token ids, or a function of the context's text. Its start must not recur."""
+
+        def logits_for(context):
+            script = reply(self.decode(context)) if callable(reply) else reply
+            script = [*(self.encode(script) if isinstance(script, str) else script), end]
+            said = max(n for n in range(len(script)) if not n or context[-n:] == script[:n])
+            return self.favouring(script[said])
+
+        self.logits_for = logits_for
+
+    def babbles(self):
+        self.logits_for = lambda _: self.favouring(*self.encode("z"))
+
+    def favouring(self, token):
+        row = np.zeros(VOCAB_SIZE, np.float32)
+        row[token] = 40
+        return row
+
+    def hold(self):
+        """From now on each step waits until it is allowed."""
+        self._permits = threading.Semaphore(0)
+
+    def allow(self, steps=1):
+        self._permits.release(steps)
+
+    def release(self):
+        permits, self._permits = self._permits, None
+        if permits:
+            permits.release(2)
+
+    def load(self, num_blocks):
+        pass
+
+    def numerics(self):
+        return {"backend": "puppet"}
+
+    def copy_block(self, group, source, target):
+        self._blocks[target] = self._blocks[source].copy()
+
+    def forward(self, tokens, spans):
+        self.batches.append(len(spans))
+        if permits := self._permits:
+            assert permits.acquire(timeout=60)
+        self._rows = [(s.tables[0], s.start + i) for s in spans for i in range(s.count)]
+        for (table, position), token in zip(self._rows, tokens, strict=True):
+            block = self._blocks.setdefault(table[position // BLOCK_SIZE], [0] * BLOCK_SIZE)
+            block[position % BLOCK_SIZE] = token
+
+    def logits(self, rows):
+        return np.stack([self.logits_for(self._context(*self._rows[row])) for row in rows])
+
+    def _context(self, table, position):
+        blocks = table[: position // BLOCK_SIZE + 1]
+        return [token for block in blocks for token in self._blocks[block]][: position + 1]
+
+    def set_adapter(self, slot, adapter):
+        pass
+
+    def close(self):
+        self.closed = True
+
+
+def eventually(condition):
+    """Waits for another thread to make this true."""
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+def is_empty(llm):
+    stats = llm.stats()
+    return stats.running == stats.waiting == stats.kv_used_tokens == 0

@@ -1,0 +1,86 @@
+"""Options, and the order of a start."""
+
+import pytest
+
+from tests.engine.support import edited_model
+from tests.tiny import tiny_model
+from warmturn.checkpoints.folder import FolderCheckpoint
+from warmturn.engine import machine
+from warmturn.engine.observer import LoadObserver
+from warmturn.errors import ConfigError
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"quantisation": "int8"}, "not an engine option. Did you mean quantization?"),
+        ({"quantization": "int3"}, "must be one of none, int8, int4"),
+        ({"threads": 0}, "threads must be a whole number of 1 or more"),
+        ({"max_num_seqs": "8"}, "max_num_seqs must be a whole number"),
+        ({"kv_cache_tokens": True}, "kv_cache_tokens must be a whole number"),
+        ({"enable_prefix_caching": "no"}, "True or False"),
+        ({"lora_modules": ["folder"]}, "NAME=PATH"),
+        ({"lora_modules": {"a": "b"}, "max_loras": 0}, "max_loras of 1 or more"),
+        ({"speculative": "suffix"}, "speculative=suffix is not available"),
+        ({"tensor_parallel_size": 2}, "tensor_parallel_size=2 is not available"),
+        ({"max_model_len": 5000}, "made for 2,048 tokens"),
+        ({"kv_cache_tokens": 10**13}, "Too little memory"),
+    ],
+)
+def test_a_bad_option_is_named(start, options, message):
+    with pytest.raises(ConfigError, match=message):
+        start(**options)
+
+
+def test_options_that_ask_for_nothing_are_accepted(start):
+    llm = start(speculative="off", tensor_parallel_size=1, quantization=None)
+    assert llm.options.quantization == "none"
+
+
+class Recorder(LoadObserver):
+    def __init__(self):
+        self.seen = []
+
+    def note(self, message):
+        self.seen.append(message)
+
+    def load(self, done_bytes, total_bytes):
+        self.seen.append("load")
+
+
+@pytest.fixture
+def remote(monkeypatch):
+    """Makes the tiny model look as if its weights had yet to be fetched."""
+    recorder = Recorder()
+    monkeypatch.setattr(FolderCheckpoint, "download_bytes", 1)
+    monkeypatch.setattr(FolderCheckpoint, "download", lambda _: recorder.seen.append("download"))
+    return recorder
+
+
+def test_the_memory_need_is_told_before_the_download(start, remote):
+    llm = start(observer=remote)
+    assert remote.seen[0].startswith("The weights need")
+    assert remote.seen[1:3] == ["download", "load"]
+    [output] = llm.generate("Hello", {"max_new_tokens": 1, "logprobs": 2})
+    assert len(set(output.top_logprobs[0].values())) == 2  # Not the preview's zeros.
+
+
+def test_a_model_that_does_not_fit_is_not_downloaded(start, remote, monkeypatch):
+    monkeypatch.setattr(machine, "available_memory", lambda: 10**8)
+    with pytest.raises(ConfigError, match="100 MB is available"):
+        start(observer=remote)
+    assert remote.seen == []
+
+
+def test_the_numerics_id_changes_with_the_bits_and_with_nothing_else(start, tmp_path):
+    model = tiny_model(aligned=True)
+    usual = start(model).numerics_id
+    assert start(model, threads=2, max_num_batched_tokens=7).numerics_id == usual
+    others = [
+        start(model, dtype="float32"),
+        start(model, quantization="int8"),
+        start(model, backend="torch"),
+        start(tiny_model(aligned=True, seed=1)),
+        start(edited_model(tmp_path, model, "config.json", rms_norm_eps=0.1)),
+    ]
+    assert len({usual, *(llm.numerics_id for llm in others)}) == 6
