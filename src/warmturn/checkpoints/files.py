@@ -121,11 +121,12 @@ class Source(ABC):
             raise ModelError(f"{file.name} is over the limit of {MAX_TEXT_BYTES >> 20} MB.")
         data = file.local().peek(0, file.size)
         try:
-            return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+            text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
         except UnicodeDecodeError as error:
             raise ModelError(
                 f"{file.name} is not UTF-8 text (at byte {error.start:,}). Save it as UTF-8."
             ) from None
+        return text.replace("\r\n", "\n")  # As transformers reads a template saved on Windows.
 
     def read_json(self, name: str) -> dict[str, Any]:
         text = self.read_text(name)

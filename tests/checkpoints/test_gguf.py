@@ -1,0 +1,205 @@
+"""GGUF's blocks against the gguf package, and its files whole, split and broken."""
+
+import gguf
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+from tokenizers import Tokenizer
+
+from tests.checkpoints.converted import CASES, unpack
+from tests.checkpoints.support import all_values, assert_same, rewrite_gguf
+from warmturn.checkpoints import open_checkpoint
+from warmturn.checkpoints.files import Folder, LocalFile
+from warmturn.checkpoints.gguf.blocks import BLOCK_TYPES
+from warmturn.checkpoints.gguf.choice import choose_files
+from warmturn.checkpoints.gguf.header import read_header
+from warmturn.errors import ModelError
+from warmturn.models import build_model
+
+HEAD = "lm_head.weight"
+
+
+def random_blocks(kind, *shape):
+    """Any bytes are a block. These make only finite weights, and no q8 code of -128."""
+    values, size = gguf.GGML_QUANT_SIZES[kind]
+    count = np.prod(shape) // values
+    blocks = np.random.default_rng(0).integers(256, size=(4 * count + 50, size), dtype=np.uint8)
+    if kind == Type.Q8_0:
+        blocks[blocks == 128] = 0
+    with np.errstate(all="ignore"):
+        sound = abs(gguf.dequantize(blocks, kind)).max(axis=1) < 1e30
+    return blocks[sound][:count].reshape(*shape[:-1], -1)
+
+
+@pytest.mark.parametrize("kind", [*map(Type, BLOCK_TYPES)], ids=lambda kind: kind.name)
+def test_blocks_decode_as_the_reference_does(kind, tmp_path):
+    blocks = random_blocks(kind, 7, 512)
+    path = rewrite_gguf(tmp_path / "m.gguf", tensors={"output.weight": (blocks, kind)})
+    tensor, expected = open_checkpoint(path).tensor(HEAD, (7, 512)), gguf.dequantize(blocks, kind)
+
+    np.testing.assert_array_equal(tensor.floats(), expected)
+    np.testing.assert_array_equal(
+        tensor.quantization.decode(tensor.read_codes(2, 5)), expected[2:5]
+    )
+    assert tensor.read(3, 3).shape == tensor.read_codes(3, 3).codes.shape == (0, 512)
+
+
+@pytest.mark.parametrize("kind", [Type.F16, Type.BF16], ids=lambda kind: kind.name)
+def test_half_precision_reads_as_the_reference_does(kind, tmp_path):
+    stored = gguf.quantize(np.random.default_rng(0).normal(size=(7, 16)).astype(np.float32), kind)
+    path = rewrite_gguf(tmp_path / "m.gguf", tensors={"output.weight": (stored, kind)})
+    np.testing.assert_array_equal(all_values(path)[HEAD], gguf.dequantize(stored, kind))
+
+
+def test_gpt_oss_experts_keep_their_codes_through_every_view(tmp_path):
+    blocks = random_blocks(Type.MXFP4, 2, 7, 12, 64)
+    experts = {
+        f"blk.0.ffn_{side}_exps.weight": (half, Type.MXFP4)
+        for side, half in zip(("gate", "up"), blocks, strict=True)
+    }
+    checkpoint = open_checkpoint(rewrite_gguf(tmp_path / "m.gguf", "gpt_oss", tensors=experts))
+    both = checkpoint.tensor("model.layers.0.mlp.experts.gate_up_proj", (7, 64, 24))
+
+    for side in range(2):
+        tensor = both.select(3).transposed().rows(slice(side, None, 2))
+        found = tensor.quantization.decode(tensor.read_codes(0, 12))
+        np.testing.assert_array_equal(found, gguf.dequantize(blocks[side, 3], Type.MXFP4))
+
+
+def test_a_split_file_reads_as_one_from_any_part(tmp_path):
+    expected = all_values(unpack("llama", tmp_path / "whole")[0])
+    rewrite_gguf(tmp_path / "m.gguf", split_max_tensors=20)
+    first, second = sorted(tmp_path.glob("m-*.gguf"))
+    assert_same(all_values(second), expected)
+
+    second.unlink()
+    with pytest.raises(ModelError, match="lacks 1 of the model's 2 parts"):
+        open_checkpoint(first)
+    with pytest.raises(ModelError, match="is one of 2 parts"):
+        open_checkpoint(first.rename(tmp_path / "renamed.gguf"))
+
+
+def test_a_file_is_known_by_its_contents(tmp_path):
+    path = unpack("qwen3", tmp_path)[0].rename(tmp_path / "sha256-0123")
+    assert open_checkpoint(path).config["model_type"] == "qwen3"
+
+
+FILES = [
+    "m-Q4_K_M.gguf",
+    "m-UD-Q4_K_M.gguf",
+    "m-UD-Q4_K_XL.gguf",
+    "m.Q6_K.gguf",
+    "m-Q6_K_L.gguf",
+    "m-BF16.gguf",
+    "m-f16.gguf",
+    "mmproj-F16.gguf",
+    "a-Q8_0.gguf",
+    "b-Q8_0.gguf",
+    "config.json",
+]
+
+
+@pytest.fixture
+def listing(tmp_path):
+    for name in FILES:
+        (tmp_path / name).touch()
+    return Folder(tmp_path, "maker/model", None)
+
+
+@pytest.mark.parametrize(
+    ("choice", "index"),
+    [(None, 0), ("q4_k_m", 0), ("UD-Q4_K_M", 1), ("Q4_K_XL", 2), ("Q6_K", 3), ("F16", 6)],
+)
+def test_a_choice_means_one_file(listing, choice, index):
+    assert choose_files(listing, choice) == [FILES[index]]
+
+
+def test_an_unclear_choice_is_refused(listing):
+    with pytest.raises(ModelError, match=r"several Q8_0 files.*a-Q8_0.gguf, b-Q8_0.gguf"):
+        choose_files(listing, "Q8_0")
+    with pytest.raises(ModelError, match="no Q4_K file"):
+        choose_files(listing, "Q4_K")
+    assert choose_files(listing, "b-Q8_0.gguf") == ["b-Q8_0.gguf"]
+
+
+def test_sentencepiece_joins_the_best_scored_pieces_first(tmp_path):
+    pieces = [
+        "<unk>",
+        "<s>",
+        "</s>",
+        "<0xC3>",
+        "<0xA9>",
+        "▁",
+        "a",
+        "b",
+        "c",
+        "ab",
+        "bc",
+        "▁a",
+        "<t>",
+    ]
+    keys = {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": pieces,
+        "tokenizer.ggml.token_type": [2, 3, 3, 6, 6, 1, 1, 1, 1, 1, 1, 1, 4],
+        "tokenizer.ggml.scores": [0.0] * 9 + [-2.0, -1.0, -3.0, 0.0],
+        "tokenizer.ggml.add_bos_token": None,
+        "general.sampling.temp": 0.6,
+    }
+    checkpoint = open_checkpoint(rewrite_gguf(tmp_path / "m.gguf", keys=keys))
+    tokenizer = Tokenizer.from_str(checkpoint.read_text("tokenizer.json"))
+    encoded = tokenizer.encode("abc abé<t></s>")
+
+    assert encoded.tokens == ["<s>", "▁a", "bc", "▁", "ab", "<0xC3>", "<0xA9>", "<t>", "</s>"]
+    assert tokenizer.decode(encoded.ids) == "abc abé<t>"
+    assert checkpoint.read_json("generation_config.json")["temperature"] == 0.6
+
+
+VECTOR = (np.ones(4, np.float32), None)
+FAULTS = {
+    "architecture 'mamba'": {"keys": {"general.architecture": "mamba"}},
+    "of the type 'adapter'": {"keys": {"general.type": "adapter"}},
+    "tokenizer of the kind 't5'": {"keys": {"tokenizer.ggml.model": "t5"}},
+    "pre-tokenizer 'new'": {"keys": {"tokenizer.ggml.pre": "new"}},
+    "sets llama.attention.causal to False": {"keys": {"llama.attention.causal": False}},
+    "longrope rope scaling": {"keys": {"llama.rope.scaling.type": "longrope"}},
+    "only part of each head": {"keys": {"llama.rope.dimension_count": 4}},
+    "llama.embedding_length, but has none": {"keys": {"llama.embedding_length": None}},
+    "llama.block_count, but has 2000000000": {"keys": {"llama.block_count": 2 * 10**9}},
+    "head_count, but has 'four'": {"keys": {"llama.attention.head_count": "four"}},
+    "attn_q.weight .* does not fit": {"keys": {"llama.attention.head_count": 10**9}},
+    "no tensor token_embd.weight": {"tensors": {"token_embd.weight": None}},
+    "has the tensor blk.0.ffn_up.scale": {"tensors": {"blk.0.ffn_up.scale": VECTOR}},
+    "output.weight .* type Q2_K": {
+        "tensors": {"output.weight": (np.zeros((2, 84), np.uint8), Type.Q2_K)}
+    },
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_file_we_cannot_run_is_explained(message, tmp_path):
+    with pytest.raises(ModelError, match=message):
+        open_checkpoint(rewrite_gguf(tmp_path / "m.gguf", **FAULTS[message]))
+
+
+@pytest.mark.parametrize("size", [0, 3, 20, 700, 9000, -40])
+def test_a_truncated_file_is_explained(size, tmp_path):
+    path, _ = unpack("llama", tmp_path)
+    path.write_bytes(path.read_bytes()[:size])
+    with pytest.raises(ModelError, match="is truncated"):
+        open_checkpoint(path)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_damaged_header_is_never_a_traceback(case, tmp_path):
+    path, _ = unpack(case, tmp_path)
+    whole, rng, refused = path.read_bytes(), np.random.default_rng(0), 0
+    vocabulary, tensors = whole.index(b"tokenizer.ggml.tokens"), whole.index(b"chat_template")
+    places = [*range(vocabulary), *range(tensors, read_header(LocalFile(path)).data_start)]
+    for place in rng.choice(places, 30):
+        path.write_bytes(whole[:place] + bytes([rng.choice([0, 1, 9, 255])]) + whole[place + 1 :])
+        try:
+            build_model(open_checkpoint(path).preview())
+        except ModelError:
+            refused += 1
+    assert refused > 5

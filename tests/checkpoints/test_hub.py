@@ -1,0 +1,251 @@
+"""Models by hub name, from a stand-in for the hub on this machine."""
+
+import hashlib
+import json
+import re
+import shutil
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import pytest
+from huggingface_hub import constants, try_to_load_from_cache
+
+from tests.checkpoints.support import (
+    all_values,
+    assert_same,
+    copy_of_tiny,
+    in_two,
+    rewrite_gguf,
+    shard,
+)
+from warmturn.checkpoints import hashes, open_checkpoint
+from warmturn.checkpoints import hub as hub_module
+from warmturn.errors import ModelError
+from warmturn.models import build_model
+
+NAME, COMMIT = "maker/model", "c0ffee" * 6 + "abcd"
+PAGE = 4
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub = self.server
+        hub.requests.append(self.path)
+        path = self.path.partition("?")[0]
+        if hub.refusal:
+            status, code = hub.refusal
+            self.answer(status, b"{}", {"X-Error-Code": code})
+        elif "/resolve/" in path:
+            self.send_file(path.partition(f"/resolve/{COMMIT}/")[2])
+        elif "/tree/" in path:
+            self.send_listing(path)
+        else:
+            self.answer(200, json.dumps({"id": NAME, "sha": COMMIT}).encode())
+
+    do_HEAD = do_GET
+
+    def send_listing(self, path):
+        folder, first = self.server.folder, int(self.path.partition("from=")[2] or 0)
+        files = [
+            {"type": "file", "path": file.relative_to(folder).as_posix(), "size": size}
+            for file in sorted(folder.rglob("*.*"))
+            for size in [file.stat().st_size]
+        ]
+        more = {"Link": f'<{constants.ENDPOINT}{path}?from={first + PAGE}>; rel="next"'}
+        page = json.dumps(files[first : first + PAGE]).encode()
+        self.answer(200, page, more if first + PAGE < len(files) else {})
+
+    def send_file(self, name):
+        data = (self.server.folder / name).read_bytes()
+        headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Repo-Commit": COMMIT}
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if self.command == "GET" and not wanted:
+            self.server.downloads.append(name)
+        if wanted and self.server.serves_ranges:
+            self.answer(206, data[int(wanted[1]) : int(wanted[2]) + 1], headers)
+        else:
+            self.answer(200, data, headers)
+
+    def answer(self, status, body, headers=None):
+        self.send_response(status)
+        for name, value in {**(headers or {}), "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+def point_at(monkeypatch, port):
+    address = f"http://127.0.0.1:{port}"
+    monkeypatch.setattr(constants, "ENDPOINT", address)
+    template = address + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.folder = copy_of_tiny(tmp_path / "repository")
+    server.requests, server.downloads, server.refusal, server.serves_ranges = [], [], None, True
+    point_at(monkeypatch, server.server_port)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def weights_among(downloads):
+    return sorted(name for name in downloads if name.endswith((".safetensors", ".gguf", ".bin")))
+
+
+@pytest.mark.parametrize("serves_ranges", [True, False])
+def test_a_model_is_built_and_sized_before_its_weights_download(hub, serves_ranges):
+    hub.serves_ranges = serves_ranges
+    checkpoint = open_checkpoint(NAME)
+    model = build_model(checkpoint.preview())
+
+    assert model.modules == build_model(open_checkpoint(hub.folder)).modules
+    assert checkpoint.download_bytes == (hub.folder / "model.safetensors").stat().st_size
+    assert checkpoint.read_text("tokenizer.json")
+    assert weights_among(hub.downloads) == []
+
+
+def test_only_the_needed_files_download_and_progress_adds_up(hub):
+    expected = shard(hub.folder, in_two)
+    index = hub.folder / "model.safetensors.index.json"
+    places = json.loads(index.read_text())["weight_map"] | {"visual.a": "eyes.safetensors"}
+    index.write_text(json.dumps({"weight_map": places}))
+    for unwanted in ("eyes.safetensors", "pytorch_model.bin", "consolidated.safetensors", "a.gguf"):
+        (hub.folder / unwanted).write_text(unwanted)
+    steps = []
+    checkpoint = open_checkpoint(NAME, on_progress=lambda _, *step: steps.append(step))
+    size = checkpoint.download_bytes
+    steps.clear()
+    checkpoint.download()
+
+    assert weights_among(hub.downloads) == [in_two(""), in_two("layers.1")]
+    assert steps == sorted(steps) and (steps[0], steps[-1]) == ((0, size), (size, size))
+    assert checkpoint.download_bytes == 0
+    assert_same(all_values(NAME), expected)
+
+
+def test_a_cached_model_starts_without_a_request_or_a_hash(hub, tmp_path, monkeypatch):
+    expected = open_checkpoint(hub.folder).fingerprint()
+    open_checkpoint(NAME).download()
+    hub.requests.clear()
+    monkeypatch.setattr(hashes, "ALWAYS_HASHED_BYTES", 0)
+    monkeypatch.setattr(hashes, "_hash", None)
+
+    for name, revision in [
+        (NAME, None),
+        (NAME, COMMIT),
+        (f"https://huggingface.co/{NAME}", "main"),
+    ]:
+        checkpoint = open_checkpoint(name, revision=revision)
+        assert checkpoint.fingerprint() == expected and checkpoint.chat_templates()
+    assert hub.requests == []
+    assert try_to_load_from_cache(NAME, "model.safetensors", cache_dir=tmp_path / "hub")
+
+
+@pytest.mark.parametrize("lost", ["model.safetensors", "tokenizer.json", "config.json"])
+def test_a_partly_cached_model_is_completed(hub, tmp_path, lost):
+    open_checkpoint(NAME).download()
+    [link] = (tmp_path / "hub").glob(f"*/snapshots/*/{lost}")
+    link.resolve().unlink()
+    link.unlink()
+    hub.downloads.clear()
+    open_checkpoint(NAME).download()
+
+    assert hub.downloads == [lost]
+
+
+def test_reading_a_tensor_fetches_its_file(hub):
+    values = open_checkpoint(NAME).tensor("model.norm.weight", (72,)).floats()
+    np.testing.assert_array_equal(values, all_values(hub.folder)["model.norm.weight"])
+
+
+def test_a_gguf_file_is_chosen_by_its_quantisation(hub):
+    shutil.rmtree(hub.folder)
+    (hub.folder / "Q8_0").mkdir(parents=True)
+    expected = all_values(rewrite_gguf(hub.folder / "m-Q4_K_M.gguf", "llama3"))
+    rewrite_gguf(hub.folder / "Q8_0" / "m-Q8_0.gguf", "llama3", split_max_tensors=9)
+    checkpoint = open_checkpoint(f"{NAME}:q8_0")
+    build_model(checkpoint.preview())
+    assert checkpoint.read_text("tokenizer.json") and hub.downloads == []
+
+    checkpoint.download()
+    assert hub.downloads == [f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
+    hub.requests.clear()
+    assert_same(all_values(f"{NAME}:Q8_0"), expected)
+    assert hub.requests == []
+    assert open_checkpoint(f"{NAME}:Q4_K_M").download_bytes > 0
+    with pytest.raises(ModelError, match=r"no Q6_K file.*: Q4_K_M, Q8_0\."):
+        open_checkpoint(f"{NAME}:Q6_K")
+
+
+@pytest.mark.parametrize(
+    ("refusal", "message"),
+    [
+        ((401, "RepoNotFound"), "neither a folder here nor a model.*spelling"),
+        ((403, "GatedRepo"), "is gated. Accept its terms"),
+        ((404, "RevisionNotFound"), "has no revision 'v2'"),
+        ((503, "Busy"), "answered HTTP 503"),
+    ],
+)
+def test_a_refusal_is_explained_after_one_request(hub, refusal, message):
+    hub.refusal = refusal
+    with pytest.raises(ModelError, match=message):
+        open_checkpoint(NAME, revision="v2")
+    assert len(hub.requests) == 1
+
+
+def test_a_gate_on_the_files_alone_is_explained(hub, monkeypatch):
+    gated = {"X-Error-Code": "GatedRepo"}
+    monkeypatch.setattr(Handler, "send_file", lambda self, name: self.answer(401, b"", gated))
+    with pytest.raises(ModelError, match="is gated"):
+        open_checkpoint(NAME)
+
+
+@pytest.mark.parametrize("listens", [False, True], ids=["refused", "silent"])
+def test_no_network_is_explained(hub, monkeypatch, listens):
+    monkeypatch.setattr(hub_module, "TIMEOUT_S", 0.1)
+    with socket.socket() as dead:
+        dead.bind(("127.0.0.1", 0))
+        if listens:
+            dead.listen()
+        point_at(monkeypatch, dead.getsockname()[1])
+        with pytest.raises(ModelError, match=r"cannot be reached .* Check the network"):
+            open_checkpoint(NAME)
+
+
+def test_offline_mode_makes_no_request(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ModelError, match="HF_HUB_OFFLINE is set"):
+        open_checkpoint(NAME)
+    assert hub.requests == []
+
+
+def test_a_mistyped_folder_that_looks_like_a_hub_name_gets_a_hint(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    hub.refusal = (401, "RepoNotFound")
+    with pytest.raises(ModelError, match=r"Did you mean repository\?"):
+        open_checkpoint("repositroy")
+
+
+def test_a_full_disk_is_explained_before_the_download(hub, monkeypatch):
+    checkpoint = open_checkpoint(NAME)
+    usage = shutil.disk_usage(hub.folder)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    with pytest.raises(ModelError, match="of disk"):
+        checkpoint.download()
+    assert weights_among(hub.downloads) == []
