@@ -13,10 +13,13 @@ from warmturn.errors import InputError, WarmturnError
 # name: (module:function or module:App, the line shown by `warmturn --help`)
 COMMANDS = {
     "chat": ("chat:chat", "Talk to a model in the terminal."),
+    "generate": ("generate:generate", "Answer one prompt, or every row of a file."),
     "serve": ("serve:serve", "Serve a model over the OpenAI, Anthropic and SGLang APIs."),
+    "launch": ("launch:launch", "Run Codex, Claude Code or OpenCode against a local model."),
     "trace": ("trace:app", "Measure, convert and make request traces."),
     "replay": ("replay:replay", "Send a trace to a server, and measure each request."),
     "report": ("report:report", "Compare runs in one HTML file."),
+    "bench": ("bench:bench", "Measure speed and memory on this machine."),
 }
 
 

@@ -1,0 +1,228 @@
+"""`warmturn generate`: one prompt, or a file of them."""
+
+import asyncio
+import json
+import os
+import sqlite3
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Group, Parameter
+
+from warmturn.cli.chat import _show as show_reply
+from warmturn.cli.generate_flags import PromptFlags, ReplyFlags, ServerFlags, refuse_changed
+from warmturn.cli.generate_progress import job_progress
+from warmturn.cli.shared import DEFAULT_ENGINE, DEFAULT_MODEL, EngineFlags, loading, stderr
+from warmturn.engine.options import EngineOptions
+from warmturn.errors import InputError, WarmturnError
+from warmturn.jobs.journal import Destination
+from warmturn.jobs.prompts import Prompts
+from warmturn.jobs.readers import Format, Row, read_rows
+from warmturn.jobs.spool import Spool
+
+if TYPE_CHECKING:
+    from warmturn import AsyncLLM
+    from warmturn.jobs.task import Runner, Task
+
+_REPLY, _PROMPT, _SERVER = ReplyFlags(), PromptFlags(), ServerFlags()
+Switch = Annotated[bool, Parameter(negative=())]
+Text = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
+
+
+def generate(
+    model: str | None = None,
+    *,
+    prompt: Text = None,
+    input: Text = None,
+    output: Path | None = None,
+    prompt_template: Text = None,
+    format: Format = "auto",
+    encoding: str | None = None,
+    resume: Switch = False,
+    overwrite: Switch = False,
+    as_json: Annotated[bool, Parameter(name="--json", negative=())] = False,
+    reply: Annotated[ReplyFlags, Parameter(name="*", group=Group("Reply"))] = _REPLY,
+    framing: Annotated[PromptFlags, Parameter(name="*", group=Group("Prompt"))] = _PROMPT,
+    server: Annotated[ServerFlags, Parameter(name="*", group=Group("Server"))] = _SERVER,
+    engine: EngineFlags = DEFAULT_ENGINE,
+) -> int:
+    """Answer one prompt, or every row of a file.
+
+    Parameters
+    ----------
+    model
+        A hub name, a folder or a GGUF file. With --url, the model's name on the server.
+    prompt
+        One prompt, or - to read it from standard input.
+    input
+        A file of rows: JSON Lines, JSON, CSV or text, gzipped or not. - is standard input.
+    output
+        The JSON Lines file to write, one result a row. By default, standard output.
+    prompt_template
+        Builds each prompt from a row's columns, as in 'Summarise: {text}'.
+    format
+        The format of --input, if its name and contents mislead.
+    encoding
+        The encoding of --input, if it is not Unicode.
+    resume
+        Continue the job that was writing --output.
+    overwrite
+        Replace --output if it exists.
+    as_json
+        Print the result of --prompt, or the summary of --input, as one JSON object.
+    """
+    if (prompt is None) == (input is None):
+        raise InputError("Give either --prompt TEXT or --input FILE.")
+    if input is None and (prompt_template, format, encoding) != (None, "auto", None):
+        raise InputError("--prompt-template, --format and --encoding describe an --input file.")
+    if input is not None and as_json and output is None:
+        raise InputError("--json prints the job's summary, so the rows need an --output file.")
+    destination = Destination(output, resume, overwrite)
+    destination.check(input)
+    task = _task(reply, framing, server, engine, repeatable=input is not None)
+    prompts = Prompts(prompt_template, raw=task.raw)
+    if prompt is not None:
+        text = _prompt_text(prompt)
+        if output is None:
+            _answer(text, model, task, server, engine, as_json)
+            return 0
+        rows = iter([Row(1, {"prompt": text})])
+    else:
+        rows = read_rows(input or "", prompts, stderr.print, format, encoding)
+
+    from warmturn.jobs.job import run_job
+
+    with _storage(), closing(Spool(rows, prompts)) as spool:
+        spool.check(input or "--prompt")
+        with _runner(model, task, server, engine) as runner:
+            runner.check()
+            with job_progress(destination, as_json) as show:
+                settings = {"prompt_template": prompt_template}
+                summary = run_job(spool, task, runner, destination, settings, show)
+    return int(summary.errors == summary.rows)
+
+
+def _task(
+    reply: ReplyFlags,
+    framing: PromptFlags,
+    server: ServerFlags,
+    engine: EngineOptions,
+    *,
+    repeatable: bool,
+) -> "Task":
+    from warmturn import GenerationConfig
+    from warmturn.jobs.task import Task
+
+    config = reply.config()
+    GenerationConfig(**config)  # A bad value is refused before anything loads.
+    if server.url is None:
+        refuse_changed(server, "without --url")
+    else:
+        refuse_changed(engine, "with --url")
+        refuse_changed(reply, "with --url", only=("num_beams", "length_penalty"))
+        refuse_changed(framing, "with --url", only=("chat_template", "truncation_strategy"))
+    if repeatable and config.get("temperature") != 0:
+        config.setdefault("seed", 0)
+    return Task(config, **framing.values())
+
+
+def _prompt_text(prompt: str) -> str:
+    if prompt == "-":
+        data = sys.stdin.buffer.read()
+        try:
+            prompt = data.decode(json.detect_encoding(data))
+        except UnicodeError:
+            raise InputError("Standard input is not Unicode text. Convert it to UTF-8.") from None
+    if not prompt:
+        raise InputError("The prompt is empty. Give some text.")
+    return prompt
+
+
+@contextmanager
+def _storage() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.Error as error:
+        raise WarmturnError(
+            f"Cannot store the job's rows: {error}. Check for room beside --output and in "
+            "$TMPDIR, then run again with --resume."
+        ) from None
+
+
+@contextmanager
+def _runner(
+    model: str | None, task: "Task", server: ServerFlags, engine: EngineOptions
+) -> Iterator["Runner"]:
+    if server.url is not None:
+        from warmturn.jobs.remote import Server, connect
+
+        key = server.api_key or os.environ.get("WARMTURN_API_KEY")
+        where = Server(server.url, model, key, server.concurrency, server.timeout)
+        with connect(where, task) as remote:
+            yield remote
+        return
+    from warmturn import LLM
+    from warmturn.jobs.local import LocalRunner
+
+    with loading(engine) as keywords:
+        llm = LLM(
+            model or DEFAULT_MODEL, system=task.system, chat_template=task.chat_template, **keywords
+        )
+    yield LocalRunner(llm, task)
+    llm.close()  # Not after an interrupt, which should not wait for the step.
+
+
+def _answer(
+    text: str,
+    model: str | None,
+    task: "Task",
+    server: ServerFlags,
+    engine: EngineOptions,
+    as_json: bool,
+) -> None:
+    from warmturn import AsyncLLM
+    from warmturn.jobs.encoding import dump
+    from warmturn.jobs.job import output_row
+
+    has_one_reply = max(task.config.get("n", 1), task.config.get("num_beams", 1)) == 1
+    if "logprobs" in task.config and not as_json:
+        raise InputError("--logprobs has nowhere to go. Add --json or --output.")
+    if has_one_reply and not as_json and not server.url and task.truncation_strategy == "error":
+        with loading(engine) as keywords:
+            llm = AsyncLLM(model or DEFAULT_MODEL, chat_template=task.chat_template, **keywords)
+        asyncio.run(_stream(llm, text, task))
+        llm.close()
+        return
+    with _runner(model, task, server, engine) as runner, stderr.status("Generating"):
+        [(_, result)] = runner.run([(0, {"query": text})])
+    if isinstance(result, WarmturnError):
+        raise result
+    if as_json:
+        row = output_row(Row(1, {}), result) | {"cached_tokens": result["cached_tokens"]}
+        sys.stdout.buffer.write(dump(row) + b"\n")
+    else:
+        print(*(each["response"] for each in result.get("choices", [result])), sep="\n\n")
+
+
+async def _stream(llm: "AsyncLLM", text: str, task: "Task") -> None:
+    from warmturn.api.conversation import read_conversation
+
+    if task.adapter is not None and task.adapter not in llm.adapters:
+        await llm.load_adapter(task.adapter, task.adapter)
+    chat = read_conversation({"query": text}, task.chat_defaults()).chat
+    if "choices" in task.config and chat.thinking is None:
+        chat = replace(chat, thinking=False)
+    prompt = text if task.raw else llm.text.encode_chat(chat)
+    with await llm.submit(prompt, task.config_for(0), adapter=task.adapter) as stream:
+        finish, _ = await show_reply(stream, {"content": ""})
+    if finish.probabilities:
+        shares = (f"{choice} {share:.1%}" for choice, share in finish.probabilities.items())
+        stderr.print(", ".join(shares), style="dim")
+    elif finish.reason == "length":
+        stderr.print(
+            f"Cut at the length limit, after {finish.output_tokens:,} tokens.", style="dim"
+        )

@@ -1,0 +1,63 @@
+"""How servers are asked for constrained output. Most ignore a field they do not know."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+PROBE = "qz7xv"
+"""A reply that no model gives unless it is made to."""
+
+
+class Dialect(NamedTuple):
+    fields: Callable[[Any], dict[str, Any]]
+    read: Callable[[str], str] = str
+
+
+def _schema(schema: Any) -> dict[str, Any]:
+    named = {"name": "reply", "schema": schema}
+    return {"response_format": {"type": "json_schema", "json_schema": named}}
+
+
+def _choice_grammar(choices: Sequence[str]) -> str:
+    return "root ::= " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
+
+
+def _choice_schema(choices: Sequence[str]) -> dict[str, Any]:
+    answer = {"answer": {"type": "string", "enum": list(choices)}}
+    closed = {"required": ["answer"], "additionalProperties": False}
+    return _schema({"type": "object", "properties": answer, **closed})
+
+
+def _answer(text: str) -> str:
+    with suppress(ValueError, TypeError, KeyError, RecursionError):
+        return str(json.loads(text)["answer"])
+    return text
+
+
+# In the order tried: warmturn and vLLM, then llama.cpp, SGLang and the standard API.
+DIALECTS: dict[str, list[Dialect]] = {
+    "choices": [
+        Dialect(lambda choices: {"structured_outputs": {"choice": choices}}),
+        Dialect(lambda choices: {"grammar": _choice_grammar(choices)}),
+        Dialect(lambda choices: {"regex": f"({'|'.join(map(re.escape, choices))})"}),
+        Dialect(_choice_schema, _answer),
+    ],
+    "regex": [
+        Dialect(lambda regex: {"structured_outputs": {"regex": regex}}),
+        Dialect(lambda regex: {"regex": regex}),
+    ],
+    "grammar": [
+        Dialect(lambda grammar: {"structured_outputs": {"grammar": grammar}}),
+        Dialect(lambda grammar: {"grammar": grammar}),
+        Dialect(lambda grammar: {"ebnf": grammar}),
+    ],
+    "json_schema": [Dialect(_schema), Dialect(lambda schema: {"json_schema": schema})],
+}
+PROBES: dict[str, Any] = {
+    "choices": [PROBE],
+    "regex": PROBE,
+    "grammar": _choice_grammar([PROBE]),
+    "json_schema": {"enum": [PROBE]},
+}

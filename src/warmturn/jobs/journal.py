@@ -1,0 +1,201 @@
+"""Writes results in input order, and keeps each safe from the moment it exists.
+
+Beside the output lies OUTPUT.job, an SQLite file with the job's settings, a checksum of every
+result, and until the job ends the results themselves.
+"""
+
+import json
+import os
+import sqlite3
+import sys
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from warmturn.errors import InputError
+
+VERSION = 1
+
+_START_AGAIN = "Give another --output, or --overwrite to start again."
+_NOT_JSON_LINES = (".csv", ".tsv", ".xlsx", ".parquet", ".gz")
+_SCHEMA = f"""
+BEGIN;
+DROP TABLE IF EXISTS settings;
+DROP TABLE IF EXISTS results;
+CREATE TABLE settings (json);
+CREATE TABLE results (number INTEGER PRIMARY KEY, checksum, line);
+PRAGMA user_version = {VERSION};
+"""
+
+
+@dataclass(frozen=True)
+class Destination:
+    path: Path | None = None  # None is standard output.
+    resume: bool = False
+    overwrite: bool = False
+
+    @property
+    def journal(self) -> Path | None:
+        """None for a pipe or a device, which cannot be resumed."""
+        path = self.path
+        if path is None or path.parent == Path("/dev") or (path.exists() and not path.is_file()):
+            return None
+        return path.with_name(path.name + ".job")
+
+    def check(self, input_name: str | None) -> None:
+        """All that can be known to be wrong before the model loads."""
+        path, journal = self.path, self.journal
+        if self.resume and self.overwrite:
+            raise InputError("Give --resume or --overwrite, not both.")
+        if path is not None and (path.is_dir() or not path.parent.is_dir()):
+            raise InputError(f"Cannot write {path}. Name a file in a folder that exists.")
+        if path is None or journal is None:
+            if self.resume:
+                raise InputError("--resume needs the --output file of the job that it continues.")
+            return
+        if (
+            input_name
+            and path.exists()
+            and os.path.exists(input_name)
+            and path.samefile(input_name)
+        ):
+            raise InputError(f"{path} is the input too. Give another --output.")
+        if path.suffix.lower() in _NOT_JSON_LINES:
+            raise InputError(f"The output is JSON Lines. Name it {path.with_suffix('.jsonl')}.")
+        if self.overwrite or not path.exists():
+            return
+        if journal.exists() and not self.resume:
+            raise InputError(f"{path} exists. --resume continues its job. {_START_AGAIN}")
+        if not journal.exists() and path.stat().st_size:
+            raise InputError(f"{path} exists, with no {journal.name} to resume. {_START_AGAIN}")
+
+
+class Journal:
+    def __init__(self, db: sqlite3.Connection, file: BinaryIO) -> None:
+        self._db = db
+        self._file = file
+        self.written = 0  # Rows in the output.
+        self.errors = 0  # Among those.
+
+    def has(self, number: int) -> bool:
+        return self._line(number) is not None
+
+    def count(self) -> int:
+        query = "SELECT count(*) FROM results WHERE number >= ? AND line NOT NULL"
+        return self.written + int(self._db.execute(query, (self.written,)).fetchone()[0])
+
+    def add(self, number: int, line: bytes) -> None:
+        values = (number, zlib.crc32(line), line)
+        self._db.execute("REPLACE INTO results VALUES (?, ?, ?)", values)
+        if number == self.written:
+            self.write_ready()
+
+    def write_ready(self) -> None:
+        while (line := self._line(self.written)) is not None:
+            self._file.write(line)
+            self._count(line)
+        self._file.flush()
+
+    def _line(self, number: int) -> bytes | None:
+        found = self._db.execute("SELECT line FROM results WHERE number = ?", (number,)).fetchone()
+        return None if found is None else found[0]
+
+    def _count(self, line: bytes) -> None:
+        self.written += 1
+        self.errors += b'"error": ' in line and "error" in json.loads(line)
+
+    def take_up(self, path: Path) -> None:
+        """Keeps the whole rows that the output has, and cuts off a torn one."""
+        self._file.seek(kept := 0)
+        query = "SELECT checksum FROM results WHERE number = ?"
+        for line in self._file:
+            expected = self._db.execute(query, (self.written,)).fetchone()
+            # After a power cut, either file may lack its end, or have zeros there.
+            if expected is None or not line.endswith(b"\n") or b"\0" in line:
+                break
+            if zlib.crc32(line) != expected[0]:
+                raise InputError(f"Line {self.written + 1} of {path} was edited. {_START_AGAIN}")
+            self._count(line)
+            kept += len(line)
+        self._file.truncate(kept)
+        self._file.seek(kept)
+        self.write_ready()
+
+
+@contextmanager
+def open_journal(destination: Destination, settings: Mapping[str, Any]) -> Iterator[Journal]:
+    """Leaving it without an error means that the job is complete."""
+    path, beside = destination.path, destination.journal
+    with ExitStack() as stack:
+        db = stack.enter_context(closing(_connect(beside)))
+        resuming = destination.resume and _check_settings(db, settings, path)
+        try:
+            file = sys.stdout.buffer
+            if path is not None:
+                file = stack.enter_context(path.open("a+b" if resuming else "wb"))
+        except OSError as error:
+            raise InputError(
+                f"Cannot write {path}: {error.strerror}. Give another --output."
+            ) from None
+        journal = Journal(db, file)
+        if path is not None and resuming:
+            journal.take_up(path)
+        else:
+            db.executescript(_SCHEMA)
+            db.execute("INSERT INTO settings VALUES (?)", (json.dumps(settings),))
+            db.execute("COMMIT")
+        yield journal
+        if beside is not None:
+            os.fsync(file.fileno())
+            db.executescript("UPDATE results SET line = NULL; VACUUM;")
+
+
+def _connect(path: Path | None) -> sqlite3.Connection:
+    """Holds the file's lock until it is closed, or the process ends."""
+    try:
+        if path is not None and not path.exists():
+            path.touch(0o600)
+        db = sqlite3.connect(path.absolute() if path else "", timeout=0, isolation_level=None)
+        db.executescript(
+            "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; "
+            "PRAGMA synchronous = NORMAL; BEGIN EXCLUSIVE; COMMIT;"
+        )
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Give another --output.") from None
+    except sqlite3.Error as error:
+        if error.sqlite_errorname == "SQLITE_BUSY":
+            raise InputError(f"Another process is running the job of {path}. Let it end.") from None
+        raise InputError(f"Cannot use {path}: {error}. Delete it, and start again.") from None
+    return db
+
+
+def _check_settings(db: sqlite3.Connection, settings: Mapping[str, Any], path: Path | None) -> bool:
+    """False if the job never began."""
+    [version] = db.execute("PRAGMA user_version").fetchone()
+    if version == 0:
+        if path is not None and path.exists() and path.stat().st_size:
+            raise InputError(f"The record of the job that wrote {path} is empty. {_START_AGAIN}")
+        return False
+    if version != VERSION:
+        raise InputError(f"{path} was begun by another version of warmturn. {_START_AGAIN}")
+    before = json.loads(db.execute("SELECT json FROM settings").fetchone()[0])
+    now = json.loads(json.dumps(settings))
+    changes = [
+        f"{name} (was {_shown(before.get(name))}, now {_shown(now.get(name))})"
+        for name in before | now
+        if json.dumps(before.get(name)) != json.dumps(now.get(name))
+    ]
+    if changes:
+        raise InputError(
+            f"Cannot resume {path}, as these have changed: {'; '.join(changes)}. "
+            f"Run it as it was begun. Or: {_START_AGAIN}"
+        )
+    return True
+
+
+def _shown(value: Any) -> str:
+    text = "not set" if value is None else json.dumps(value)
+    return text if len(text) <= 40 else text[:39] + "…"

@@ -1,0 +1,152 @@
+"""Rows from CSV and its kin."""
+
+import csv
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from warmturn.errors import InputError
+from warmturn.jobs.prompts import Prompts
+from warmturn.jobs.readers.source import MAX_ROW_CHARS, Row, Source
+
+MAX_TITLE_LINES = 30
+
+_DELIMITERS = "\t,;|"
+_NO_DELIMITER = "\x1f"  # In a table of one column, a comma is text.
+
+
+class Header(NamedTuple):
+    names: list[str]
+    delimiter: str
+    above: int  # Lines before it.
+    spaced: bool  # A space follows each delimiter.
+
+
+def find_header(head: str, prompts: Prompts) -> Header | None:
+    """The first line that names a column of the prompt, unless it is just one more row."""
+    lines = _first_lines(head)
+    for above, line in enumerate(lines):
+        for delimiter, names in _splits(line):
+            if prompts.is_header(names):
+                width = sum(map(bool, names))
+                if above and 1 < width == sum(map(bool, _cells(lines[above - 1], delimiter))):
+                    return None
+                spaced = line.count(delimiter + " ") == len(names) - 1 > 0
+                return Header(names, delimiter, above, spaced)
+    return None
+
+
+def _splits(line: str) -> list[tuple[str, list[str]]]:
+    """Each way to cut a line into cells, the finest first."""
+    splits = [(delimiter, _cells(line, delimiter)) for delimiter in _NO_DELIMITER + _DELIMITERS]
+    return sorted(splits, key=lambda split: -len(split[1]))
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    return [cell.strip() for cell in cells]
+
+
+def table_rows(source: Source, prompts: Prompts) -> Iterator[Row]:
+    if not source.head.strip():
+        return
+    head = "\n".join(source.checked(line, western=True)[0] for line in _first_lines(source.head))
+    header = find_header(head, prompts)
+    if header is None:
+        error = source.checked(source.head.partition("\n")[0], western=True)[1]
+        names = max((_splits(line)[0][1] for line in head.split("\n")[:3]), key=len)
+        raise InputError(error or f"{prompts.missing(names)} With no header, use --format text.")
+    lines = source.lines()
+    if "".join(line for _, line in islice(lines, header.above)).strip(" \n" + _DELIMITERS):
+        source.note(f"The header is on line {header.above + 1}. Skipping the lines above it.")
+    next(lines)
+    names = _distinct(header.names)
+    for number, cells, error in _Records(source, lines, header):
+        if error:
+            yield Row(number, {}, error)
+        elif "".join(cells).strip() and [cell.strip() for cell in cells] != header.names:
+            yield _row(number, cells, names, header)
+
+
+def _first_lines(head: str) -> list[str]:
+    return head.split("\n", MAX_TITLE_LINES + 1)[: MAX_TITLE_LINES + 1]
+
+
+def _distinct(header: list[str]) -> list[str]:
+    names: dict[str, None] = {}
+    for position, name in enumerate(header, 1):
+        name = name or f"column_{position}"
+        while name in names:
+            name += f"_{position}"
+        names[name] = None
+    return list(names)
+
+
+def _row(number: int, cells: list[str], names: list[str], header: Header) -> Row:
+    named = zip(names, header.names, cells, strict=False)
+    fields = {name: cell for name, given, cell in named if given or cell.strip()}
+    if _fits(cells, header):
+        return Row(number, fields)
+    return Row(
+        number,
+        fields,
+        f"The row has {len(cells)} cells, but the header has {len(names)}. "
+        f"Put quotes around any cell that holds {header.delimiter!r}, and leave none out.",
+    )
+
+
+def _fits(cells: list[str], header: Header) -> bool:
+    return not any(header.names[len(cells) :]) and not "".join(cells[len(header.names) :]).strip()
+
+
+class _Records:
+    """A stray quote spoils its own line only: those that it swallowed are read again."""
+
+    def __init__(self, source: Source, lines: Iterator[tuple[int, str]], header: Header) -> None:
+        self._source = source
+        self._lines = lines
+        self._header = header
+        self._again: deque[tuple[int, str]] = deque()
+        self._taken: list[tuple[int, str]] = []
+        self._error: str | None = None
+
+    def __iter__(self) -> Iterator[tuple[int, list[str], str | None]]:
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
+        while True:
+            self._taken, self._error = [], None
+            cells = self._parse()
+            if not self._taken:
+                return
+            number, first = self._taken[0]
+            if cells is not None and (len(self._taken) == 1 or _fits(cells, self._header)):
+                yield number, cells, self._error
+                continue
+            self._again.extendleft(reversed(self._taken[1:]))
+            text, error = self._source.checked(first, western=True)
+            cells = text.rstrip("\n").split(self._header.delimiter)
+            # Quotes that come in pairs may be text, saved by a program that never quotes cells.
+            if text.count('"') % 2 or not _fits(cells, self._header):
+                error = 'A quote is not closed. Inside a quoted cell, write each " as "".'
+            yield number, cells, error
+
+    def _parse(self) -> list[str] | None:
+        header = self._header
+        reader = csv.reader(
+            self._feed(), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True
+        )
+        try:
+            return next(reader, None)
+        except csv.Error:
+            return None
+
+    def _feed(self) -> Iterator[str]:
+        quotes = 0
+        while line := self._again.popleft() if self._again else next(self._lines, None):
+            self._taken.append(line)
+            text, error = self._source.checked(line[1], western=True)
+            self._error = self._error or error
+            text = line[1] if error else text
+            quotes += text.count('"')
+            trimmed = text.rstrip(" \n")
+            yield trimmed if quotes % 2 == 0 and trimmed.endswith('"') else text

@@ -1,0 +1,190 @@
+"""Runs a job on an OpenAI-compatible server."""
+
+import asyncio
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from warmturn.api.conversation import Conversation, Result, read_conversation
+from warmturn.errors import InputError, WarmturnError
+from warmturn.jobs.client import Client, Refused, ServerError
+from warmturn.jobs.dialects import DIALECTS, PROBE, PROBES, Dialect
+from warmturn.jobs.prompts import Request
+from warmturn.jobs.replies import read_output
+from warmturn.jobs.task import Numbered, Outcomes, Task, raw_result
+
+MAX_CONCURRENCY = 1024
+
+_RENAMED = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
+_GREETING = {"query": "Say one word."}
+_UNCONSTRAINED = Dialect(lambda _: {})
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    model: str | None  # None is the first that it lists.
+    api_key: str | None
+    concurrency: int
+    timeout_s: float
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.concurrency <= MAX_CONCURRENCY:
+            raise InputError(f"--concurrency is {self.concurrency}. Give 1 to {MAX_CONCURRENCY}.")
+        if not 0 < self.timeout_s <= 1e6:
+            raise InputError(f"--timeout is {self.timeout_s}. Give up to 1,000,000 seconds.")
+
+
+@contextmanager
+def connect(server: Server, task: Task) -> Iterator["RemoteRunner"]:
+    async def new_client() -> Client:
+        return Client(server.url, server.api_key, server.timeout_s)
+
+    with asyncio.Runner() as loop:
+        client = loop.run(new_client())
+        try:
+            runner = RemoteRunner(loop, client, server, task)
+            loop.run(runner.prepare())
+            yield runner
+        finally:
+            loop.run(client.close())
+
+
+class RemoteRunner:
+    def __init__(self, loop: asyncio.Runner, client: Client, server: Server, task: Task) -> None:
+        self._loop = loop
+        self._client = client
+        self._server = server
+        self._task = task
+        self._model = server.model
+        self._constraint = next((name for name in DIALECTS if name in task.config), "")
+        self._dialect = _UNCONSTRAINED
+
+    def settings(self) -> dict[str, Any]:
+        """Not the address: a server may come back on another."""
+        return {"model": self._model, "backend": "--url"}
+
+    async def prepare(self) -> None:
+        if self._model is None:
+            try:
+                self._model = (await self._client.ask("/models"))["data"][0]["id"]
+            except (LookupError, TypeError):
+                raise InputError("The server lists no model. Name one before --url.") from None
+        if self._constraint:
+            self._dialect = await self._find_dialect()
+
+    def check(self) -> None:
+        self._loop.run(self._greet())
+
+    async def _greet(self) -> None:
+        await self._send(0, _GREETING, {"max_tokens": 1, "min_tokens": None, **self._constrained()})
+
+    async def _find_dialect(self) -> Dialect:
+        dialects = DIALECTS[self._constraint]
+        if self._constraint == "json_schema" and not self._task.raw:
+            return dialects[0]  # Part of the Chat API.
+        plain = dict.fromkeys(("stop", "min_tokens", "ignore_eos", "n")) | {"max_tokens": 48}
+        await self._send(0, _GREETING, plain | {"max_tokens": 1})
+        for dialect in dialects:
+            with suppress(Refused):
+                fields = plain | dialect.fields(PROBES[self._constraint])
+                result = await self._send(0, _GREETING, fields)
+                still_thinking = result["reasoning"] and not result["response"]
+                if PROBE in result["response"] or still_thinking:
+                    return dialect
+        flag = "--" + self._constraint.replace("_", "-")
+        raise InputError(f"{self._client.base} does not enforce {flag}. Leave out that, or --url.")
+
+    def _constrained(self) -> dict[str, Any]:
+        return self._dialect.fields(self._task.config.get(self._constraint))
+
+    def run(self, requests: Numbered) -> Outcomes:
+        waiting, loop = iter(requests), self._loop.get_loop()
+        running: dict[asyncio.Task[Result | WarmturnError], int] = {}
+        try:
+            while True:
+                for number, request in islice(waiting, self._server.concurrency - len(running)):
+                    running[loop.create_task(self._answer(number, request))] = number
+                if not running:
+                    return
+                ended, _ = self._loop.run(asyncio.wait(running, return_when="FIRST_COMPLETED"))
+                for task in sorted(ended, key=lambda task: task.exception() is not None):
+                    yield running.pop(task), task.result()
+        finally:
+            for task in running:
+                task.cancel()
+            loop.run_until_complete(_settle(list(running)))
+
+    async def _answer(self, number: int, request: Request) -> Result | WarmturnError:
+        """Returns a fault of the row's, and raises one of the server's."""
+        try:
+            result = await self._send(number, request, self._constrained(), self._dialect)
+        except InputError as error:
+            return error
+        except ServerError as error:
+            if error.status not in (404, 500):
+                raise
+            await self._greet()
+            return error
+        choices = self._task.config.get("choices")
+        if choices and result["response"] not in choices:
+            return WarmturnError(f"The reply {result['response']!r:.80} is none of the choices.")
+        return result
+
+    async def _send(
+        self,
+        number: int,
+        request: Request,
+        fields: Mapping[str, Any],
+        dialect: Dialect = _UNCONSTRAINED,
+    ) -> Result:
+        task = self._task
+        adapter = request.get("adapter") or task.adapter
+        body = {"model": adapter or self._model, **self._sampling(number), **fields}
+        body = {name: value for name, value in body.items() if value is not None}
+        if task.raw:
+            # Left out, max_tokens would be 16.
+            body = {"max_tokens": None, **body, "prompt": request["query"]}
+            path, present = "/completions", raw_result
+        else:
+            conversation = read_conversation(request, task.chat_defaults())
+            body |= _chat_fields(conversation)
+            path, present = "/chat/completions", conversation.result
+        output, counts = read_output(await self._client.ask(path, body), dialect.read)
+        output.adapter = adapter
+        return present(output) | counts
+
+    def _sampling(self, number: int) -> dict[str, Any]:
+        given = self._task.config_for(number).given()
+        fields = {_RENAMED.get(name, name): given[name] for name in given.keys() - DIALECTS.keys()}
+        if "repetition_penalty" in fields:
+            fields["repeat_penalty"] = fields["repetition_penalty"]  # llama.cpp's name.
+        if "logprobs" in fields and not self._task.raw:
+            fields |= {"logprobs": True, "top_logprobs": fields["logprobs"]}
+        return fields
+
+
+async def _settle(tasks: list[asyncio.Task[Any]]) -> None:
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _chat_fields(conversation: Conversation) -> dict[str, Any]:
+    chat = conversation.chat
+    if chat.tools_prompt != "auto":
+        raise InputError("tools_prompt cannot be sent to a server. Remove it, or leave out --url.")
+    fields: dict[str, Any] = {"messages": list(chat.messages)}
+    if chat.tools:
+        fields["tools"] = [
+            tool
+            if isinstance(tool, dict) and "function" in tool
+            else {"type": "function", "function": tool}
+            for tool in chat.tools
+        ]
+        fields["tool_choice"] = chat.tool_choice
+    if chat.template_kwargs:
+        fields["chat_template_kwargs"] = dict(chat.template_kwargs)
+    if chat.continue_final_message:
+        fields |= {"continue_final_message": True, "add_generation_prompt": False}
+    return fields

@@ -1,0 +1,100 @@
+"""A job's rows, kept in a temporary file so that memory does not grow with their number."""
+
+import hashlib
+import json
+import sqlite3
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from warmturn.errors import InputError
+from warmturn.jobs.encoding import dump
+from warmturn.jobs.prompts import Prompts, Request
+from warmturn.jobs.readers import Row
+
+_MIN_SHARED_BYTES = 128  # Less is not worth leaving the input's order for.
+_OPENING_KEYS = ("adapter", "chat_template_kwargs", "tools", "system", "history", "messages")
+
+_SCHEMA = """
+PRAGMA journal_mode = OFF;
+CREATE TABLE rows (number INTEGER PRIMARY KEY, line, fields, error, request);
+CREATE TABLE prefixes (hash PRIMARY KEY, first) WITHOUT ROWID;
+CREATE TABLE plan (place, number, PRIMARY KEY (place, number)) WITHOUT ROWID;
+"""
+
+
+class Spool:
+    def __init__(self, rows: Iterable[Row], prompts: Prompts) -> None:
+        self._db = sqlite3.connect("")
+        self._db.executescript(_SCHEMA)
+        self.size = 0
+        self._common: bytes | None = None  # What every request begins with.
+        digest = hashlib.sha256()
+        for row in rows:
+            digest.update(self._add(row, prompts))
+        self.fingerprint = digest.hexdigest()
+
+    def _add(self, row: Row, prompts: Prompts) -> bytes:
+        request, error = None, row.error
+        if error is None:
+            try:
+                request = _spelled(prompts.request(row.fields))
+                self._common = _common_start(self._common or request, request)
+            except InputError as bad:
+                error = str(bad)
+        values = (self.size, row.line, dump(row.fields), dump(error), request)
+        self._db.execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", values)
+        self.size += 1
+        return b"%b\n%b\n" % (values[2], request or b"")
+
+    def check(self, name: str) -> None:
+        """Refuses an input of which no row can run."""
+        if self.size == 0:
+            raise InputError(f"{name} holds no rows. Give at least one prompt.")
+        if self._common is None:
+            row = self.row(0)
+            raise InputError(f"No row of {name} can be used. Line {row.line}: {row.error}")
+
+    def row(self, number: int) -> Row:
+        query = "SELECT line, fields, error FROM rows WHERE number = ?"
+        line, fields, error = self._db.execute(query, (number,)).fetchone()
+        return Row(line, json.loads(fields), json.loads(error))
+
+    def planned(self, start: int) -> Iterator[tuple[int, Request | None]]:
+        """The rows from `start`, in input order, except that each brings forward those that share
+        a long prefix with it. So they find it cached, and the output still grows steadily."""
+        db = self._db
+        query = "SELECT number, request FROM rows WHERE number >= ?"
+        for number, request in db.execute(query, (start,)):
+            firsts = [*self._first_to_share(number, request or b""), number]
+            place = b"".join(first.to_bytes(5) for first in firsts)
+            db.execute("INSERT INTO plan VALUES (?, ?)", (place, number))
+        query = "SELECT number, request FROM plan CROSS JOIN rows USING (number) ORDER BY place"
+        for number, request in db.execute(query):
+            yield number, request and json.loads(request)
+
+    def _first_to_share(self, number: int, request: bytes) -> Iterator[int]:
+        """For ever longer prefixes of a request, the first row that had it."""
+        query = (
+            "INSERT INTO prefixes VALUES (?, ?) "
+            "ON CONFLICT (hash) DO UPDATE SET first = first RETURNING first"
+        )
+        rest, digest, done = request[len(self._common or b"") :], hashlib.sha256(), 0
+        while (cut := done + max(_MIN_SHARED_BYTES, done // 4)) <= len(rest):
+            digest.update(rest[done:cut])
+            done = cut
+            yield self._db.execute(query, (digest.digest()[:12], number)).fetchone()[0]
+
+    def close(self) -> None:
+        self._db.close()
+
+
+def _spelled(request: dict[str, Any]) -> bytes:
+    """With its parts in the order the model reads them."""
+    return dump({key: request[key] for key in _OPENING_KEYS if key in request} | request)
+
+
+def _common_start(common: bytes, request: bytes) -> bytes:
+    if request.startswith(common):
+        return common
+    pairs = enumerate(zip(common, request, strict=False))
+    return common[: next((at for at, (a, b) in pairs if a != b), len(request))]

@@ -1,0 +1,58 @@
+"""What a job asks of every row, and the contract of whatever answers."""
+
+from collections.abc import Generator, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from warmturn.api.config import GenerationConfig
+from warmturn.api.conversation import Conversation, Result
+from warmturn.api.outputs import Output
+from warmturn.api.truncation import Strategy
+from warmturn.errors import WarmturnError
+from warmturn.jobs.prompts import Request
+from warmturn.text import Chat
+
+Numbered = Iterable[tuple[int, Request]]
+Outcomes = Generator[tuple[int, Result | WarmturnError]]
+
+
+@dataclass(frozen=True)
+class Task:
+    config: Mapping[str, Any] = field(default_factory=dict)  # Fields of `GenerationConfig`.
+    raw: bool = False
+    system: str | None = None
+    adapter: str | None = None
+    chat_template: str | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    truncation_strategy: Strategy = "error"
+
+    def config_for(self, number: int) -> GenerationConfig:
+        """Each row has its own seed, so its reply does not depend on when it runs."""
+        values = dict(self.config)
+        if "seed" in values:
+            values["seed"] = (values["seed"] + number) % 2**64
+        return GenerationConfig(**values)
+
+    def chat_defaults(self) -> dict[str, Any]:
+        return {"system": self.system, "chat_template_kwargs": self.chat_template_kwargs}
+
+    def settings(self) -> dict[str, Any]:
+        """All that decides a result, but for the model and adapter, which the runner knows."""
+        others = {name: value for name, value in vars(self).items() if name != "config"}
+        return {**self.config, **others}
+
+
+class Runner(Protocol):
+    def check(self) -> None:
+        """Raises once for a fault that every row would have, such as a bad schema."""
+
+    def settings(self) -> dict[str, Any]:
+        """What else decides a result."""
+
+    def run(self, requests: Numbered) -> Outcomes:
+        """Reads requests as there is room, and yields each one's result or error as it ends."""
+
+
+def raw_result(output: Output) -> Result:
+    """In the shape that a conversation's result has."""
+    return Conversation([], [], Chat([]), has_messages=False).result(output)
