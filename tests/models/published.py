@@ -113,6 +113,15 @@ CONFIGS = {
         rope_theta=5000000,
         tie_word_embeddings=True,
     ),
+    "Qwen3.5-4B": multimodal(
+        "qwen3_5",
+        True,
+        **sizes(32, 2560, 9216, 16, 4, 248320, 262144),
+        **QWEN_HYBRID | {"layer_types": [LINEAR, LINEAR, LINEAR, FULL] * 8},
+        attn_output_gate=True,
+        linear_num_value_heads=32,
+        mtp_num_hidden_layers=1,
+    ),
     "Qwen3.5-122B-A10B": multimodal(
         "qwen3_5_moe",
         False,

@@ -29,6 +29,7 @@ EXPECTED = {
     "Qwen3-0.6B": (0.6, [FullAttention()], 28),
     "Qwen3-30B-A3B": (30.5, [FullAttention()], 48),
     "Qwen3-VL-2B": (1.7, [FullAttention()], 28),
+    "Qwen3.5-4B": (4.2, [Recurrent(), FullAttention()], 8),
     "Qwen3.5-122B-A10B": (122.1, [Recurrent(), FullAttention()], 12),
     "Qwen3.8-Flash-Next": (176.9, [Recurrent(), FullAttention()], 12),
     "gemma-3-4b": (3.9, [SlidingWindow(1024), FullAttention()], 34),

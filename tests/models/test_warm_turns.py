@@ -33,7 +33,7 @@ OPENING = [said("system", 0), said("user", 1), said("assistant", 2), said("user"
 
 class Session:
     def __init__(self, start, family, backend, template=CHAT_TEMPLATE, **options):
-        folder = tiny_model(family)
+        folder = tiny_model(family, max_position_embeddings=4096)
         options |= {"backend": backend, "dtype": "float32", "chat_template": template}
         self.warm = start(folder, **options)
         self.cold = start(folder, **options, enable_prefix_caching=False)
@@ -92,10 +92,10 @@ def test_asking_again(start, family, backend):
     assert session.first(REPLY)["prompt_tokens"] - 1 == session.reused(OPENING)
 
 
-@pytest.mark.parametrize(("family", "backend"), NATIVE)
-def test_editing_after_a_reply_longer_than_the_pool_of_windows(start, family, backend):
-    tight = {"kv_cache_tokens": 2560, "max_num_seqs": 1, "max_num_batched_tokens": 64}
-    session = Session(start, family, backend, **tight)
-    session.first(GenerationConfig(max_new_tokens=1450, ignore_eos=True, seed=1))
+@pytest.mark.parametrize("family", ["mistral", "gemma4"])
+def test_editing_after_a_reply_longer_than_the_pool_of_windows(start, family):
+    tight = {"kv_cache_tokens": 3072, "max_num_seqs": 1, "max_num_batched_tokens": 64}
+    session = Session(start, family, "native", **tight)
+    session.first(GenerationConfig(max_new_tokens=2400, ignore_eos=True, seed=1))
     reused = session.reused([*OPENING[:-1], said("user", 4)])
     assert session.length(OPENING[:-1]) <= reused < session.length(OPENING)
