@@ -130,6 +130,18 @@ struct Span {
   const int* const* tables;  // By group.
 };
 
+// Where a layer keeps anything but keys and values, within each block of a group.
+struct State {
+  char* data;
+  int64_t block_bytes;
+  int group;
+
+  template <class T>
+  WT_INLINE T* of(const Span& span, int entry = 0) const {
+    return reinterpret_cast<T*>(data + span.tables[group][entry] * block_bytes);
+  }
+};
+
 // The tables that change from step to step.
 struct Step {
   int rows;

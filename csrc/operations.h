@@ -38,6 +38,28 @@ struct Scale {
   Tensor out;
 };
 
+struct ScaleColumns {
+  Tensor x;
+  const float* factors;
+  Tensor out;
+};
+
+// `count` neighbouring columns from `first` on, or that one column `count` times.
+struct ColumnRun {
+  int first, count, repeats;
+};
+
+struct Select {
+  Tensor x;
+  const ColumnRun* runs;
+  Tensor out;
+};
+
+// A gate for each run of columns, from the dot product of x's and y's.
+struct Agreement {
+  Tensor x, y, out;
+};
+
 struct Activate {
   Tensor x;
   Activation activation;
@@ -105,6 +127,7 @@ struct Linear {
   Tensor out;
   Packed packed;
   Packed packed_if_adapted;
+  float alpha, limit;  // With a limit, the gate is the clamped SwiGLU.
 };
 
 struct Attend {
@@ -123,9 +146,154 @@ struct MergeAttention {
   Attend attend;
 };
 
-#define WT_OPERATIONS(X)                                                                           \
-  X(Embed)                                                                                         \
-  X(Gather) X(Add) X(Multiply) X(Scale) X(Activate) X(Norm) X(Angles) X(Rotate) X(Pack) X(StoreKV) \
-      X(LoraDown) X(Linear) X(Attend) X(MergeAttention)
+// Mixtures of experts. A slot is one row's use of one expert; slots are sorted by expert.
+
+struct Choice {
+  int expert, slot;
+  float share;
+};
+
+// Slots of one expert that run as one product. Its hidden activations begin a tile.
+struct Batch {
+  int expert, rows, first_slot, first_tile;
+};
+
+struct Routes {
+  int experts, active;
+  Choice* choices;  // For each row, in rising order of expert.
+  int* row_of_slot;
+  Batch* batches;
+  int* num_batches;
+};
+
+// The row operation that chooses experts and their shares.
+struct Route {
+  Routes routes;
+  Tensor logits;
+  bool normalize;
+  const float* scales;
+};
+
+struct SortByExpert {
+  Routes routes;
+  Packed x;
+};
+
+// With a gate it takes rows to the batches' tiles, and without one takes those to slots.
+struct ExpertLinear {
+  Routes routes;
+  Linear first;    // The first expert's.
+  int64_t stride;  // Bytes from one expert's weights, and biases, to the next's.
+};
+
+// The row operation that adds up a row's slots.
+struct MixExperts {
+  Routes routes;
+  Tensor outputs, out;
+};
+
+// Recurrent layers. None reads its state at position 0.
+
+struct Convolve {
+  Tensor x;
+  const float* weight;  // [tap][column]
+  int taps, dilation;
+  Activation activation;
+  State state;
+  Tensor out;
+};
+
+// The row operation exp(rate * softplus(step + bias)).
+struct Decay {
+  Tensor steps;
+  const float *bias, *rates;
+  Tensor out;
+};
+
+// Queries and keys come normalised. Writes and decays have a column for each value head.
+struct DeltaRule {
+  Tensor queries, keys, values, writes, decays;
+  int key_dim, value_dim;
+  State state;
+  Tensor out;
+};
+
+struct NgramHead {
+  uint64_t length, first_row, rows;
+};
+
+// Finds each head's row of the table.
+struct HashNgrams {
+  const NgramHead* heads;
+  int num_heads;
+  const uint64_t* multipliers;
+  int longest, separator;
+  State state;
+  int64_t* out;
+};
+
+// The row operation that lays rows of a table side by side.
+struct EmbedRows {
+  Matrix table;
+  const int64_t* rows;
+  Tensor out;
+};
+
+// Sparse attention. While a row has no more than `chosen` groups, it skips the choosing.
+
+struct Index {
+  State state;
+  Format format;  // f32 or bf16.
+  int dim, group, chosen;
+};
+
+// A row operation.
+struct StoreIndex {
+  Tensor keys;
+  Index index;
+};
+
+// Writes the pooled key of each group that the step completes.
+struct PoolKeys {
+  Index index;
+  const float* norm;
+  float eps;
+  const float* frequencies;
+  int pairs;
+  float magnitude;
+};
+
+struct ScoreGroups {
+  Index index;
+  Tensor probes;
+  int32_t* nominees;  // By item: the ranks of its best groups, then those groups.
+};
+
+// The row operation that lists a row's best groups, in rising order.
+struct ChooseGroups {
+  ScoreGroups scores;
+  int* out;
+};
+
+struct AttendSparse {
+  Attend attend;
+  Index index;
+  const int* chosen;
+};
+
+// The row operation that joins the partial results of the `AttendSparse` before it.
+struct MergeSparse {
+  AttendSparse attend;
+};
+
+// clang-format off
+#define WT_OPERATIONS(X)                                                                        \
+  X(Embed) X(Gather) X(Add) X(Multiply) X(Scale) X(ScaleColumns) X(Select) X(Agreement)         \
+  X(Activate) X(Norm) X(Angles) X(Rotate) X(Pack) X(StoreKV)                                    \
+  X(LoraDown) X(Linear) X(Attend) X(MergeAttention)                                             \
+  X(Route) X(SortByExpert) X(ExpertLinear) X(MixExperts)                                        \
+  X(Convolve) X(Decay) X(DeltaRule) X(HashNgrams) X(EmbedRows)                                  \
+  X(StoreIndex) X(PoolKeys) X(ScoreGroups) X(ChooseGroups) X(AttendSparse) X(MergeSparse)
+// clang-format on
 
 }  // namespace wt

@@ -63,6 +63,11 @@ WT_INLINE Floats gelu_tanh(Floats x) {
   return x * sigmoid(1.5957691f * fma(0.044715f * x * x, x, x));
 }
 
+WT_INLINE Floats clamped_swiglu(Floats gate, Floats up, float alpha, float limit) {
+  gate = min(splat(limit), gate);
+  return gate * sigmoid(alpha * gate) * (max(splat(-limit), min(splat(limit), up)) + 1.0f);
+}
+
 WT_INLINE Floats activate(Floats x, Activation activation) {
   switch (activation) {
     case Activation::silu:

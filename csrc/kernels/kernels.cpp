@@ -1,8 +1,13 @@
 // Compiled once for each instruction set, with WT_ISA as its name.
 #include "../dispatch.h"
 #include "attention.h"
+#include "convolution.h"
+#include "delta_rule.h"
+#include "experts.h"
 #include "linear.h"
+#include "ngrams.h"
 #include "rows.h"
+#include "sparse_attention.h"
 #include "weights.h"
 
 namespace wt::WT_ISA {

@@ -81,7 +81,9 @@ inline void finish_tile(const Linear& op, const Step& step, int strip, int first
   // Separate loops, so that the long chains of neighbouring rows overlap.
   for (int r = 0; sides == 2 && r < rows; ++r) {
     for (int v = 0; v < kPanelVectors; ++v) {
-      sums[0][r].v[v] = activate(sums[0][r].v[v], op.gate) * sums[1][r].v[v];
+      const Floats gate = sums[0][r].v[v], up = sums[1][r].v[v];
+      sums[0][r].v[v] = op.limit != 0 ? clamped_swiglu(gate, up, op.alpha, op.limit)
+                                      : activate(gate, op.gate) * up;
     }
   }
   for (int r = 0; op.out.data && r < rows; ++r) {

@@ -66,6 +66,10 @@ WT_INLINE void store_some(float* to, Floats value, int count) {
   for (int i = 0; i < count; ++i) to[i] = value[i];
 }
 
+WT_INLINE void prefetch_floats(const float* from, int count) {
+  for (int i = 0; i < count; i += 16) __builtin_prefetch(from + i);
+}
+
 WT_INLINE Ints lane_numbers() {
   constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load<Ints>(numbers);

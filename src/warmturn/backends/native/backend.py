@@ -13,8 +13,8 @@ from warmturn.backends.native.isa import choose_isa
 from warmturn.backends.native.layout import Format
 from warmturn.backends.native.memory import Arena, Region
 from warmturn.backends.native.operations import Gather
+from warmturn.backends.native.ops import NativeOps
 from warmturn.backends.native.program import Program
-from warmturn.backends.native.recorder import Recorder
 from warmturn.backends.native.weights import Weights
 from warmturn.backends.settings import BackendSettings
 from warmturn.checkpoints.adapter import Adapter
@@ -47,14 +47,14 @@ class NativeBackend:
     def _record(self) -> None:
         """The layers are one program. The head is another, which runs only for chosen rows."""
         self._body = Program(self._settings.max_num_batched_tokens, self._settings.threads)
-        ops = Recorder(self._body, self._weights, self._states, self._adapters)
+        ops = NativeOps(self._body, self._weights, self._states, self._adapters)
         hidden = ops.once(self._model.embedding)
         for layer in self._model.layers:
             hidden = layer(ops, hidden)
         hidden.buffer.shareable = False
 
         self._head = Program(MAX_LOGIT_ROWS, self._settings.threads)
-        ops = Recorder(self._head, self._weights, self._states, self._adapters)
+        ops = NativeOps(self._head, self._weights, self._states, self._adapters)
         chosen = ops.produce(hidden.width, lambda out: Gather(hidden, out))
         self._output = self._model.head(ops, chosen)
         self._output.buffer.shareable = False

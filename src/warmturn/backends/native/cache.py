@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from warmturn.backends.native.layout import PANEL, Argument, Format, count_chunks
 from warmturn.backends.native.memory import Arena, round_up
 from warmturn.core.state import BLOCK_SIZE, Recurrent, SlidingWindow, StateKind
-from warmturn.models.ops import KVLayer
+from warmturn.models.ops import KVLayer, State
 
 
 @dataclass(eq=False)
@@ -48,31 +48,52 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Cache(Argument):
-    """One layer's keys and values."""
+class Room(Argument):
+    """One layer's place in each block of a group."""
 
     group: Group
     offset: int
+
+    @property
+    def address(self) -> int:
+        return int(self.group.arena.bytes.ctypes.data) + self.offset
+
+    def resolve(self) -> tuple[object, ...]:
+        return (self.address, self.group.block_bytes, self.group.index)
+
+
+@dataclass(frozen=True)
+class Cache(Argument):
+    """One layer's keys and values."""
+
+    room: Room
     format: Format
     layer: KVLayer
 
     def resolve(self) -> tuple[object, ...]:
-        group, layer = self.group, self.layer
-        address = group.arena.bytes.ctypes.data + self.offset
-        shape = (layer.heads, layer.head_dim)
-        return (address, group.block_bytes, self.format, *shape, group.index, group.window)
+        group, shape = self.room.group, (self.layer.heads, self.layer.head_dim)
+        return (
+            self.room.address,
+            group.block_bytes,
+            self.format,
+            *shape,
+            group.index,
+            group.window,
+        )
 
 
 class States:
     def __init__(self, kinds: Sequence[StateKind], format: Format) -> None:
         self.groups = {kind: Group(index, kind) for index, kind in enumerate(kinds)}
         self.format = format
-        self._caches: dict[KVLayer, Cache] = {}
+        self._rooms: dict[State, Room] = {}
+
+    def room(self, state: State, size: int) -> Room:
+        if state not in self._rooms:
+            group = self.groups[state.kind]
+            self._rooms[state] = Room(group, group.take(size))
+        return self._rooms[state]
 
     def cache(self, layer: KVLayer) -> Cache:
-        if layer not in self._caches:
-            squares = 2 * layer.heads * count_chunks(layer.head_dim) * (BLOCK_SIZE // PANEL)
-            group = self.groups[layer.kind]
-            offset = group.take(squares * self.format.chunk_bytes)
-            self._caches[layer] = Cache(group, offset, self.format, layer)
-        return self._caches[layer]
+        squares = 2 * layer.heads * count_chunks(layer.head_dim) * (BLOCK_SIZE // PANEL)
+        return Cache(self.room(layer, squares * self.format.chunk_bytes), self.format, layer)

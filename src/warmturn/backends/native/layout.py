@@ -45,8 +45,9 @@ class Argument(ABC):
 class Buffer(Argument):
     """Working memory. A program places it, and reuses it once its last reader has run."""
 
-    row_bytes: int = 0  # For each row of a step.
+    row_bytes: int = 0
     fixed_bytes: int = 0
+    rows_per_token: int = 1
     shareable: bool = True
     private: bool = False  # Set by the program: one row for each thread is enough.
     region: Region | None = None

@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from typing import ClassVar, get_args
 
-from warmturn.backends.native.cache import Cache
-from warmturn.backends.native.layout import Buffer, Packed, Panels, Tensor
+import numpy as np
+from numpy.typing import NDArray
+
+from warmturn.backends.native.cache import Cache, Room
+from warmturn.backends.native.layout import Buffer, Format, Packed, Panels, Tensor
 from warmturn.backends.native.memory import Region
 from warmturn.models.ops import Activation
 from warmturn.models.weights import Vector
@@ -13,7 +16,12 @@ ACTIVATIONS: dict[Activation, int] = {name: i for i, name in enumerate(get_args(
 
 
 @dataclass
-class Operation:
+class Structure:
+    """Reaches C++ as the tuple of its fields."""
+
+
+@dataclass
+class Operation(Structure):
     by_row: ClassVar[bool] = False
 
 
@@ -53,6 +61,27 @@ class Multiply(RowOperation):
 class Scale(RowOperation):
     x: Tensor
     factor: float
+    out: Tensor
+
+
+@dataclass
+class ScaleColumns(RowOperation):
+    x: Tensor
+    factors: Vector
+    out: Tensor
+
+
+@dataclass
+class Select(RowOperation):
+    x: Tensor
+    runs: NDArray[np.int32]
+    out: Tensor
+
+
+@dataclass
+class Agreement(RowOperation):
+    x: Tensor
+    y: Tensor
     out: Tensor
 
 
@@ -120,6 +149,8 @@ class Linear(Operation):
     out: Tensor | None
     packed: Packed | None = None
     packed_if_adapted: Packed | None = None
+    alpha: float = 0.0
+    limit: float = 0.0
 
 
 @dataclass
@@ -137,3 +168,141 @@ class Attend(Operation):
 @dataclass
 class MergeAttention(RowOperation):
     attend: Attend
+
+
+@dataclass
+class Routes(Structure):
+    experts: int
+    active: int
+    choices: Buffer
+    row_of_slot: Buffer
+    batches: Buffer
+    num_batches: Buffer
+
+
+@dataclass
+class Route(RowOperation):
+    routes: Routes
+    logits: Tensor
+    normalize: bool
+    scales: Vector | None
+
+
+@dataclass
+class SortByExpert(Operation):
+    routes: Routes
+    x: Packed
+
+
+@dataclass
+class ExpertLinear(Operation):
+    routes: Routes
+    first: Linear
+    stride: int
+
+
+@dataclass
+class MixExperts(RowOperation):
+    routes: Routes
+    outputs: Tensor
+    out: Tensor
+
+
+@dataclass
+class Convolve(Operation):
+    x: Tensor
+    weight: Vector
+    taps: int
+    dilation: int
+    activation: int
+    state: Room
+    out: Tensor
+
+
+@dataclass
+class Decay(RowOperation):
+    steps: Tensor
+    bias: Vector
+    rates: Vector
+    out: Tensor
+
+
+@dataclass
+class DeltaRule(Operation):
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    writes: Tensor
+    decays: Tensor
+    key_dim: int
+    value_dim: int
+    state: Room
+    out: Tensor
+
+
+@dataclass
+class HashNgrams(Operation):
+    heads: NDArray[np.uint64]
+    num_heads: int
+    multipliers: NDArray[np.uint64]
+    longest: int
+    separator: int
+    state: Room
+    out: Buffer
+
+
+@dataclass
+class EmbedRows(RowOperation):
+    table: Panels
+    rows: Buffer
+    out: Tensor
+
+
+@dataclass
+class Index(Structure):
+    state: Room
+    format: Format
+    dim: int
+    group: int
+    chosen: int
+
+
+@dataclass
+class StoreIndex(RowOperation):
+    keys: Tensor
+    index: Index
+
+
+@dataclass
+class PoolKeys(Operation):
+    index: Index
+    norm: Vector
+    eps: float
+    frequencies: Vector
+    pairs: int
+    magnitude: float
+
+
+@dataclass
+class ScoreGroups(Operation):
+    index: Index
+    probes: Tensor
+    nominees: Buffer
+
+
+@dataclass
+class ChooseGroups(RowOperation):
+    scores: ScoreGroups
+    out: Buffer
+
+
+@dataclass
+class AttendSparse(Operation):
+    attend: Attend
+    index: Index
+    chosen: Buffer
+
+
+@dataclass
+class MergeSparse(RowOperation):
+    attend: AttendSparse

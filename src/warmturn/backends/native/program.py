@@ -9,7 +9,7 @@ import numpy as np
 from warmturn.backends.native import _native
 from warmturn.backends.native.layout import TILE, Argument, Buffer, Packed, Tensor
 from warmturn.backends.native.memory import Arena, Region, round_up
-from warmturn.backends.native.operations import Linear, Operation
+from warmturn.backends.native.operations import Linear, Operation, Structure
 
 
 @dataclass
@@ -53,7 +53,7 @@ class Program:
 
     def _size(self, buffer: Buffer) -> int:
         rows = self.threads if buffer.private else round_up(self.rows, TILE)
-        return buffer.fixed_bytes + rows * buffer.row_bytes
+        return buffer.fixed_bytes + rows * buffer.rows_per_token * buffer.row_bytes
 
     def _stages(self) -> list[list[Operation]]:
         """As the executor groups them: neighbouring row operations run together."""
@@ -75,10 +75,10 @@ def _drop_unread_outputs(stages: list[list[Operation]], last: dict[Buffer, int])
                 operation.out = None
 
 
-def _arguments(operation: Operation) -> Iterator[object]:
+def _arguments(operation: Structure) -> Iterator[object]:
     for each in fields(operation):
         value = getattr(operation, each.name)
-        yield from _arguments(value) if isinstance(value, Operation) else [value]
+        yield from _arguments(value) if isinstance(value, Structure) else [value]
 
 
 def _buffers(stage: list[Operation]) -> list[Buffer]:
@@ -87,12 +87,12 @@ def _buffers(stage: list[Operation]) -> list[Buffer]:
     return list(dict.fromkeys(value for value in held if isinstance(value, Buffer)))
 
 
-def _resolve_fields(operation: Operation) -> tuple[object, ...]:
+def _resolve_fields(operation: Structure) -> tuple[object, ...]:
     return tuple(_resolve(getattr(operation, each.name)) for each in fields(operation))
 
 
 def _resolve(value: object) -> object:
-    if isinstance(value, Operation):
+    if isinstance(value, Structure):
         return _resolve_fields(value)
     if isinstance(value, Argument):
         return value.resolve()

@@ -2,6 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 from warmturn.backends.native import operations as op
 from warmturn.backends.native.adapters import Adapters
 from warmturn.backends.native.cache import States
@@ -16,7 +19,7 @@ from warmturn.backends.native.layout import (
 )
 from warmturn.backends.native.program import Program
 from warmturn.backends.native.weights import Weight, Weights
-from warmturn.models.ops import Activation, KVLayer, Rope, Source
+from warmturn.models.ops import Activation, KVLayer, Rope
 from warmturn.models.weights import Matrix, Vector
 
 _PARTIALS_BYTES = 16 << 20
@@ -45,11 +48,11 @@ class Recorder:
         return out
 
     def embed(self, table: Matrix) -> Tensor:
-        [weight] = self.weights.of(table)
+        [weight] = self.weights.alike([table])
         return self.produce(table.inputs, lambda out: op.Embed(weight.panels, False, out))
 
     def embed_positions(self, table: Matrix) -> Tensor:
-        [weight] = self.weights.of(table)
+        [weight] = self.weights.alike([table])
         return self.produce(table.inputs, lambda out: op.Embed(weight.panels, True, out))
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
@@ -87,7 +90,7 @@ class Recorder:
             self.record(op.LoraDown(self.pack(x, Format.f32, adapted_only=True), slots, lora))
         product = op.Linear(cells, weight.panels, weight.bias, gate, slots, lora, out)
         self.record(product)
-        self.program.need_scratch(2 * cells.chunks * _WIDENED_CHUNK_BYTES)
+        self.program.need_scratch(product_scratch(cells))
         return product
 
     def pack(self, x: Tensor, format: Format, *, adapted_only: bool = False) -> Packed:
@@ -108,6 +111,13 @@ class Recorder:
         assert sum(widths) == x.width
         return [x.columns(sum(widths[:index]), width) for index, width in enumerate(widths)]
 
+    def select(self, x: Tensor, columns: Sequence[int]) -> Tensor:
+        assert min(columns) >= 0 and max(columns) < x.width
+        runs = _column_runs(columns)
+        if len(runs) == 1 and not runs[0, 2]:
+            return x.columns(columns[0], len(columns))
+        return self.produce(len(columns), lambda out: op.Select(x, runs, out))
+
     def rms_norm(self, x: Tensor, weight: Vector, eps: float) -> Tensor:
         assert x.width % len(weight) == 0
         return self.produce(x.width, lambda out: op.Norm(x, weight, None, len(weight), eps, out))
@@ -126,6 +136,14 @@ class Recorder:
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return self.produce(x.width, lambda out: op.Scale(x, float(factor), out))
+
+    def scale_columns(self, x: Tensor, factors: Vector) -> Tensor:
+        assert x.width == len(factors)
+        return self.produce(x.width, lambda out: op.ScaleColumns(x, factors, out))
+
+    def agreement(self, x: Tensor, y: Tensor, width: int) -> Tensor:
+        assert x.width == y.width and x.width % width == 0
+        return self.produce(x.width // width, lambda out: op.Agreement(x, y, out))
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         return self.produce(x.width, lambda out: op.Activate(x, op.ACTIVATIONS[activation], out))
@@ -147,9 +165,17 @@ class Recorder:
     def attend(
         self, queries: Tensor, layer: KVLayer, scale: float, sinks: Vector | None = None
     ) -> Tensor:
+        attention = self.attention(queries, layer, scale, sinks)
+        self.record(attention)
+        self.record(op.MergeAttention(attention))
+        self.program.need_scratch((2 * _ATTENTION_TILES + 1) * partial_bytes(layer))
+        return attention.out
+
+    def attention(
+        self, queries: Tensor, layer: KVLayer, scale: float, sinks: Vector | None = None
+    ) -> op.Attend:
         assert queries.width % (layer.heads * layer.head_dim) == 0
-        partial_bytes = (1 + count_chunks(layer.head_dim) * TILE) * CELL_BYTES
-        attention = op.Attend(
+        return op.Attend(
             queries,
             self.states.cache(layer),
             float(scale),
@@ -158,14 +184,26 @@ class Recorder:
             # Filled before the step begins, so no other buffer may lie there.
             first_item=Buffer(row_bytes=4, fixed_bytes=8, shareable=False),
             partials=Buffer(fixed_bytes=_PARTIALS_BYTES),
-            max_partials=_PARTIALS_BYTES // partial_bytes,
+            max_partials=_PARTIALS_BYTES // partial_bytes(layer),
         )
-        self.record(attention)
-        self.record(op.MergeAttention(attention))
-        self.program.need_scratch((2 * _ATTENTION_TILES + 1) * partial_bytes)
-        return attention.out
 
-    def once(self, source: Source) -> Tensor:
-        if id(source) not in self._sources:
-            self._sources[id(source)] = source(self)
-        return self._sources[id(source)]
+
+def product_scratch(x: Packed) -> int:
+    return 2 * x.chunks * _WIDENED_CHUNK_BYTES
+
+
+def partial_bytes(layer: KVLayer) -> int:
+    return (1 + count_chunks(layer.head_dim) * TILE) * CELL_BYTES
+
+
+def _column_runs(columns: Sequence[int]) -> NDArray[np.int32]:
+    """As rows of ColumnRun in csrc/operations.h."""
+    wanted = np.asarray(columns)
+    steps = np.diff(wanted)
+    # A run ends at a jump, and where it would turn from repeating to counting or back.
+    breaks = (steps < 0) | (steps > 1)
+    breaks[1:] |= (steps[1:] != steps[:-1]) & ~breaks[:-1]
+    starts = np.concatenate([[0], np.flatnonzero(breaks) + 1])
+    counts = np.diff(starts, append=len(wanted))
+    repeats = (counts > 1) & (wanted[starts] == wanted[starts + counts - 1])
+    return np.stack([wanted[starts], counts, repeats], axis=1).astype(np.int32)

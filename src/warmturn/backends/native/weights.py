@@ -67,16 +67,32 @@ class Weights:
             runs = [(form, tuple(parts)) for form, parts in by_form]
             weights = [self._lay_out(parts, form, gated and len(runs) == 1) for form, parts in runs]
             self._known[matrix, gated] = weights
-            self.all += weights
         return self._known[matrix, gated]
+
+    def alike(self, matrices: Sequence[Matrix], *, gated: bool = False) -> list[Weight]:
+        """One weight for each, all in one format. Where their own differ, that is a plain one."""
+        forms = {self._form(matrix, part) for matrix in matrices for part in matrix.parts}
+        if len(forms) == 1:
+            [form] = forms
+        else:
+            form = self._plain_format(min(8, self._bits(matrices[0])))
+        for matrix in matrices:
+            if len(self._known.get((matrix, gated), ())) != 1:
+                self._known[matrix, gated] = [self._lay_out(matrix.parts, form, gated)]
+        return [self._known[matrix, gated][0] for matrix in matrices]
+
+    def _bits(self, matrix: Matrix) -> int:
+        bits = {"int8": 8, "int4": 4}.get(self._settings.quantization)
+        return max(bits or (32 if self._settings.dtype == "float32" else 16), matrix.min_bits)
 
     def _form(self, matrix: Matrix, part: Part) -> Format | Quantization:
         """The format to convert a part to, or its own quantisation if it runs as it is stored."""
-        bits = {"int8": 8, "int4": 4}.get(self._settings.quantization)
-        bits = max(bits or (32 if self._settings.dtype == "float32" else 16), matrix.min_bits)
-        stored = part.weight.quantization
+        bits, stored = self._bits(matrix), part.weight.quantization
         if stored and bits <= 16 and _BITS.get(stored.format, 4) <= bits:
             return stored
+        return self._plain_format(bits)
+
+    def _plain_format(self, bits: int) -> Format:
         if bits <= 8:
             return Format.q4 if bits == 4 else Format.q8
         return Format.bf16 if bits == 16 and self._settings.dtype != "float32" else Format.f32
@@ -91,7 +107,8 @@ class Weights:
         has_bias = any(part.bias for part in parts)
         bias = self.arena.take(count * PANEL * 4) if has_bias else None
         panels = Panels(region, format, inputs, count, table)
-        return Weight(parts, gated, panels, bias, isinstance(form, Quantization))
+        self.all.append(Weight(parts, gated, panels, bias, isinstance(form, Quantization)))
+        return self.all[-1]
 
     def load(self) -> None:
         self.arena.reserve()

@@ -1,0 +1,143 @@
+// Mixtures of experts. The rows that chose an expert form a batch, which is an ordinary product
+// with that expert's weights. So no other weights are read, and no row depends on its batch.
+#pragma once
+
+#include "choose.h"
+#include "linear.h"
+
+namespace wt::WT_ISA {
+
+// A batch's inputs stay in the second-level cache: they take this much, or else four tiles.
+constexpr int kBatchBytes = 384 * 1024;
+
+// How the work will fall is not known until the router has run, so it is cut finely.
+constexpr int kExpertItemsPerThread = 48;
+
+WT_INLINE int tile_bytes(const Packed& x) { return x.chunks * kTile * cell_bytes(x.format); }
+WT_INLINE int batch_tiles(const Packed& x) { return most(4, kBatchBytes / tile_bytes(x)); }
+
+WT_INLINE Choice* choices_of(const Routes& routes, int row) {
+  return routes.choices + ptrdiff_t(row) * routes.active;
+}
+
+inline void run(const Route& op, const Step&, Item row) {
+  const int experts = op.routes.experts;
+  const float* logits = op.logits.row(row);
+  float* values = reinterpret_cast<float*>(row.scratch);
+  map(values, experts, [](Floats logit) { return Floats(rank_of(logit)); }, logits);
+
+  Choice* choices = choices_of(op.routes, row.index);
+  int count = 0;
+  float largest = -kInfinity;
+  choose_best(reinterpret_cast<int32_t*>(values), experts, op.routes.active, [&](int expert) {
+    choices[count++].expert = expert;
+    largest = logits[expert] > largest ? logits[expert] : largest;
+  });
+
+  map(values, experts, [&](Floats logit) { return exp(logit - largest); }, logits);
+  float total = 0;
+  for (int i = 0; i < (op.normalize ? count : experts); ++i) {
+    total += values[op.normalize ? choices[i].expert : i];
+  }
+  for (Choice* choice = choices; choice < choices + count; ++choice) {
+    choice->share = values[choice->expert] / total * (op.scales ? op.scales[choice->expert] : 1);
+  }
+}
+
+inline int count_items(const SortByExpert&, const Step& step) { return step.rows > 0; }
+
+inline void run(const SortByExpert& op, const Step& step, Item item) {
+  const Routes& routes = op.routes;
+  int* next_slot = reinterpret_cast<int*>(item.scratch);  // At first, each expert's count.
+  std::memset(next_slot, 0, routes.experts * sizeof(int));
+  for (int i = 0; i < step.rows * routes.active; ++i) ++next_slot[routes.choices[i].expert];
+
+  int batches = 0, slot = 0, tile = 0;
+  for (int expert = 0; expert < routes.experts; ++expert) {
+    int left = next_slot[expert];
+    if (left == 0) continue;
+    next_slot[expert] = slot;
+    const int tiles = ceil_div(left, kTile);
+    const int each = ceil_div(tiles, ceil_div(tiles, batch_tiles(op.x))) * kTile;
+    for (int rows; (rows = least(each, left)) > 0; left -= rows) {
+      routes.batches[batches++] = {expert, rows, slot, tile};
+      slot += rows;
+      tile += ceil_div(rows, kTile);
+    }
+  }
+  *routes.num_batches = batches;
+
+  for (int i = 0; i < step.rows * routes.active; ++i) {
+    Choice& choice = routes.choices[i];
+    choice.slot = next_slot[choice.expert]++;
+    routes.row_of_slot[choice.slot] = i / routes.active;
+  }
+}
+
+// The given rows of x as whole tiles, copied to `room` if there is more than one.
+inline Packed gather_cells(const Packed& x, const int* rows, int count, char* room) {
+  if (count == 1) return {cell_at(x, rows[0], 0), x.format, x.chunks};
+  const Packed out{room, x.format, x.chunks};
+  with_format(x.format, [&](auto format) {
+    constexpr int kCell = cell_bytes(decltype(format)::value);
+    for (int r = 0; r < count; ++r) {
+      const char* from = cell_at(x, rows[r], 0);
+      char* to = cell_at(out, r, 0);
+      for (int at = 0; at < tile_bytes(x); at += kTile * kCell) {
+        std::memcpy(to + at, from + at, kCell);
+      }
+    }
+  });
+  return out;
+}
+
+inline Linear product_for(const ExpertLinear& op, const Batch& batch, char* scratch) {
+  Linear product = op.first;
+  product.weights.data += batch.expert * op.stride;
+  if (product.bias) product.bias += batch.expert * op.stride / sizeof(float);
+  if (product.gate != Activation::none) {
+    product.x =
+        gather_cells(product.x, op.routes.row_of_slot + batch.first_slot, batch.rows, scratch);
+    product.packed.data = cell_at(product.packed, batch.first_tile * kTile, 0);
+  } else {
+    product.x.data = cell_at(product.x, batch.first_tile * kTile, 0);
+    product.out.data = product.out.row(batch.first_slot);
+  }
+  return product;
+}
+
+inline int count_items(const ExpertLinear& op, const Step& step) {
+  const int strips = op.first.weights.panels / panels_per_strip(op.first);
+  const int most_items = step.threads == 1 ? 1 : step.threads * kExpertItemsPerThread;
+  return step.rows ? least(most_items, op.routes.active * strips) : 0;
+}
+
+// An item is an equal share of all the batches' strips.
+inline void run(const ExpertLinear& op, const Step& step, Item item) {
+  const int strips = op.first.weights.panels / panels_per_strip(op.first);
+  const int64_t total = int64_t(*op.routes.num_batches) * strips, items = count_items(op, step);
+  const int end = int(total * (item.index + 1) / items);
+  char* rest = item.scratch + batch_tiles(op.first.x) * tile_bytes(op.first.x);
+  for (int next = int(total * item.index / items); next < end;) {
+    const Batch& batch = op.routes.batches[next / strips];
+    const Linear product = product_for(op, batch, item.scratch);
+    with_format(product.weights.format, [&](auto format) {
+      do {
+        multiply_strip<decltype(format)::value>(product, step, next % strips, 0, batch.rows, rest);
+      } while (++next < end && next % strips);
+    });
+  }
+}
+
+inline void run(const MixExperts& op, const Step&, Item row) {
+  float* out = op.out.row(row);
+  std::memset(out, 0, op.out.width * sizeof(float));
+  const Choice* choices = choices_of(op.routes, row.index);
+  for (const Choice* choice = choices; choice < choices + op.routes.active; ++choice) {
+    const Floats share = splat(choice->share);
+    const auto add = [&](Floats sum, Floats y) { return fma(y, share, sum); };
+    map(out, op.out.width, add, out, op.outputs.row(choice->slot));
+  }
+}
+
+}  // namespace wt::WT_ISA
