@@ -111,6 +111,6 @@ def _block_keys(
     if not partial:
         old_ends = old_ends[old_ends <= old_length]
     ends = np.arange(size, length + size, size)
-    old_blocks = old_ends.searchsorted(ends / factor - 1e-6)
+    old_blocks = old_ends.searchsorted((ends - 0.5) / factor)
     old_blocks = old_blocks[old_blocks < len(old_ends)]
     return old_keys[old_blocks] << 32 | np.arange(len(old_blocks))

@@ -22,7 +22,7 @@ MAX_TITLE_LINES = 30
 
 Lines = Iterator[tuple[int, str]]
 
-_COMMENTS = ("#", "//")
+_COMMENTS = ("#", "//", "```")
 _JSON_START = re.compile(r'\s*(\{\s*("|$)|\[\s*(\{|\]|$))')
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 _NOT_TEXT = {

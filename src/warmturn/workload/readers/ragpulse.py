@@ -6,7 +6,7 @@ from warmturn.errors import InputError
 from warmturn.workload.readers import values
 from warmturn.workload.readers.files import read_lines
 from warmturn.workload.readers.options import BadTrace
-from warmturn.workload.readers.rows import as_object
+from warmturn.workload.readers.rows import as_object, fold
 from warmturn.workload.trace import TraceRequest
 
 _TABLES = {
@@ -16,7 +16,14 @@ _TABLES = {
     "4_user_input": "user_input_id",
     "5_web_search": "web_search_id",
 }
+_PARTS = ("sysprompt", "passagesids", "history", "websearch", "userinput")
 _TYPICAL_LENGTH = 256
+
+
+def in_prompt_order(parts: dict[str, list[int]]) -> list[int]:
+    """A row's ids, whatever order its keys were saved in."""
+    names = sorted(parts, key=lambda name: (*_PARTS, fold(name)).index(fold(name)))
+    return [id for name in names for id in parts[name]]
 
 
 class Chunks:

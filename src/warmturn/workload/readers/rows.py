@@ -178,5 +178,7 @@ def _untidy(record: dict[str, Any], line: int, decimal_comma: bool) -> Row:
         if field not in fields:
             wanted = "timestamp_s" if field == "timestamp" else field
             name = dict(_columns(tuple(record))).get(field, wanted).strip()
-            raise BadTrace(f"{name} is missing. Every request needs a time and two lengths.", line)
+            raise BadTrace(
+                f"{name} is missing or blank. A request needs a time and two lengths.", line
+            )
     return Row(**fields)

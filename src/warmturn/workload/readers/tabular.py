@@ -6,7 +6,7 @@ from pathlib import Path
 
 from warmturn.workload.readers import values
 from warmturn.workload.readers.options import BadTrace, Format, ReadOptions, TimeUnit
-from warmturn.workload.readers.ragpulse import Chunks
+from warmturn.workload.readers.ragpulse import Chunks, in_prompt_order
 from warmturn.workload.readers.rows import Row
 from warmturn.workload.readers.times import to_seconds
 from warmturn.workload.trace import VERSION, TraceRequest, pack_ids
@@ -91,7 +91,7 @@ def _request(row: Row, line: int, block_size: int | None) -> TraceRequest:
     )
     if ids := row.hash_ids:
         if isinstance(ids, dict):
-            ids = [id for part in ids.values() for id in part]
+            ids = in_prompt_order(ids)
         try:
             request.hash_ids = pack_ids(ids)
         except OverflowError:

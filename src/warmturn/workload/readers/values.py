@@ -4,6 +4,7 @@ import hashlib
 import math
 import re
 from typing import Any
+from unicodedata import normalize
 
 from warmturn.workload.trace import MAX_LENGTH, MAX_SECONDS
 
@@ -26,7 +27,9 @@ def number(value: Any, decimal_comma: bool, *, whole: bool = False) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float | str):
         raise ValueError("is not a number")
     if isinstance(value, str) and not (value.isascii() and value.isdigit()):
-        value = _plain_digits(value.strip().translate(_SPACERS), decimal_comma, whole)
+        value = _plain_digits(
+            normalize("NFKC", value).strip().translate(_SPACERS), decimal_comma, whole
+        )
     try:
         result = float(value)
     except (ValueError, OverflowError):

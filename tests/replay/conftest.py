@@ -1,0 +1,41 @@
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from tests.replay.scripted import Scripted
+from tests.workload.traces import write_rows
+from warmturn.cli import main
+
+
+@pytest.fixture
+def server():
+    server = Scripted()
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def replay_at(tmp_path, capsys):
+    """Runs `warmturn replay` on rows or on a named trace, and reads what it wrote."""
+
+    def replay(url, trace, flags="", code=0):
+        if isinstance(trace, list):
+            trace = write_rows(tmp_path / "trace.jsonl", trace)
+        output = tmp_path / "run.jsonl"
+        words = ["replay", str(trace), "--url", url, "--output", str(output), *flags.split()]
+        found = main(words)
+        out, err = capsys.readouterr()
+        run = SimpleNamespace(out=out, err=err)
+        assert found == code, run.err
+        if output.exists():
+            run.rows = [json.loads(line) for line in output.read_text().splitlines()]
+            run.summary = json.loads((tmp_path / "run.jsonl.summary.json").read_text())
+        return run
+
+    return replay
+
+
+@pytest.fixture
+def replay(server, replay_at):
+    return lambda *arguments, **keywords: replay_at(server.url, *arguments, **keywords)

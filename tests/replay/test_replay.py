@@ -1,0 +1,263 @@
+"""`warmturn replay` against a scripted server."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+import time
+from itertools import pairwise
+
+import pytest
+from aiohttp import web
+
+from tests.workload.traces import chain, common_prefix, write_rows
+from warmturn.replay.sse import EventSplitter
+
+APIS = ["generate", "completions", "chat", "llama"]
+DONE = b"data: [DONE]\n\n"
+ROW_KEYS = (
+    "request_id session_id turn arrival_s input_length output_length effective_input_length "
+    "cached_tokens mechanism execution_mode prefill_worker decode_worker kv_transfer_blocks "
+    "session_reused session_reset preemptions ttft_s tpot_s latency_s error"
+)
+SUMMARY_KEYS = (
+    "version requests completed errors duration_s output_tokens_per_s cache_hit_rate "
+    "kv_transfer_blocks execution_modes ttft_s tpot_s latency_s block_size settings trace"
+)
+
+
+def delta(finish=None, **fields):
+    return {"choices": [{"delta": fields, "finish_reason": finish}]}
+
+
+def column(run, key):
+    return [row[key] for row in run.rows]
+
+
+@pytest.mark.parametrize("gives_ids", [True, False])
+@pytest.mark.parametrize("stream", ["--stream", "--no-stream"])
+@pytest.mark.parametrize("api", APIS)
+def test_the_server_sees_exact_lengths_and_its_own_replies(server, replay, api, stream, gives_ids):
+    server.gives_ids = gives_ids
+    run = replay(chain([100, 200, 300]), f"--api {api} {stream}")
+    assert [len(seen.prompt) for seen in server.seen] == [100, 200, 300]
+    for before, after in pairwise(server.seen):
+        assert common_prefix(before.prompt + before.output, after.prompt) == len(before.prompt) + 10
+    assert column(run, "cached_tokens") == [0, 110, 210]
+    assert column(run, "effective_input_length") == [100, 200, 300]
+    assert column(run, "output_length") == [10] * 3
+    assert (None in column(run, "ttft_s")) == (stream == "--no-stream")
+    assert (
+        run.summary["cache_hit_rate"] == run.summary["trace"]["ideal_cache_hit_rate"] == 320 / 600
+    )
+
+
+def test_files_have_every_key_and_null_for_the_unknown(server, replay):
+    server.gives_usage = False
+    run = replay(chain([20], output=1), "--json")
+    [row] = run.rows
+    assert list(row)[:20] == ROW_KEYS.split()
+    assert json.loads(run.out) == run.summary
+    assert set(run.summary) >= set(SUMMARY_KEYS.split())
+    assert row["tpot_s"] is row["cached_tokens"] is row["kv_transfer_blocks"] is None
+    assert run.summary["cache_hit_rate"] is run.summary["tpot_s"]["p50"] is None
+    assert all(0 <= token < 500 for token in server.seen[0].prompt)
+    assert server.seen[0].body["ignore_eos"] is True
+
+
+@pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
+def test_ttft_is_the_first_token_of_any_kind(server, replay, field):
+    thought, said = delta(**{field: "hm"}), delta("length", content="so")
+    server.script = lambda _: [delta(role="assistant", content=""), 0.2, thought, 0.8, said, DONE]
+    [row] = replay(chain([20], output=2), "--api chat").rows
+    assert 0.2 <= row["ttft_s"] < 0.6
+    assert row["ttft_s"] + row["tpot_s"] >= 1
+
+
+@pytest.mark.parametrize(
+    ("api", "setting"),
+    [*((api, "") for api in APIS), ("generate", "incremental"), ("chat", "gives_usage")],
+)
+def test_tpot_counts_tokens_not_chunks(server, replay, api, setting):
+    server.chunk_tokens, server.first_delay, server.chunk_delay = 5, 0.05, 0.15
+    if setting:
+        setattr(server, setting, not getattr(server, setting))
+    [row] = replay(chain([20], output=20), f"--api {api}").rows
+    assert row["output_length"] == 20
+    assert row["ttft_s"] >= 0.05
+    assert row["tpot_s"] == pytest.approx(3 * 0.15 / 19, rel=0.4)  # By chunks it would be 6 times.
+
+
+def test_what_follows_the_last_token_is_not_tpot(server, replay):
+    server.script = lambda _: [delta(content="a"), delta(content="b"), 0.5, delta("length"), DONE]
+    [row] = replay(chain([20], output=2), "--api chat").rows
+    assert row["tpot_s"] < 0.25 < 0.5 <= row["latency_s"]
+
+
+def test_incremental_ids_are_joined(server, replay):
+    server.incremental = True
+    assert column(replay(chain([10, 30]), "--api generate"), "cached_tokens") == [0, 20]
+
+
+FAILURES = {
+    "HTTP 500: broken": lambda: [web.json_response({"error": {"message": "broken"}}, status=500)],
+    "HTTP 307": lambda: [web.Response(status=307, headers={"Location": "/v1/models"})],
+    "server error: late": lambda: [delta(content="a"), {"error": {"message": "late"}}, DONE],
+    "server error: plain": lambda: [web.json_response({"error": "plain"})],
+    "with no finish reason": lambda: [delta(content="a")],
+    "ended early, with no": lambda: [delta(content="a"), DONE],
+    "the connection broke": lambda: [delta(content="a"), 0.05, "drop"],
+    "held no token": lambda: [delta(role="assistant"), delta("stop"), DONE],
+    "finish reason abort": lambda: [delta("abort", content="a"), DONE],
+    "not a reply of": lambda: [b"data: <html>\n\n"],
+    "idle for 0.7 s": lambda: [delta(content="a"), 60],
+    "timed out after 1.5 s": lambda: [b": waiting\n\n", 0.05] * 1000,
+}
+
+
+@pytest.mark.parametrize("message", FAILURES)
+def test_a_failure_is_an_error_row_and_the_session_goes_on(server, replay, message):
+    server.script = lambda seen: len(seen.prompt) == 200 and FAILURES[message]()
+    flags = "--api chat --request-timeout 1.5 --stream-idle-timeout 0.7 --slo-ttft 60"
+    run = replay(chain([100, 200, 300]), flags)
+    first, failed, last = run.rows
+    assert first["error"] is last["error"] is failed["ttft_s"] is None
+    assert message in failed["error"]
+    assert len(server.seen[2].prompt) == 300
+    assert (run.summary["errors"], run.summary["goodput"]["share"]) == (1, 2 / 3)
+
+
+def test_an_abort_in_a_native_stream_fails_the_run(server, replay):
+    finish = {"type": "abort", "message": "no room"}
+    server.script = lambda _: [{"output_ids": [1], "meta_info": {"finish_reason": finish}}, DONE]
+    assert "no room" in replay(chain([10]), "--api generate", code=1).rows[0]["error"]
+
+
+def test_output_cut_inside_a_character_is_still_a_token(server, replay):
+    broken = b'data: {"choices": [{"delta": {"content": "\xe4\xb8"}}]}\n\n'
+    server.script = lambda _: [broken, delta("stop", content="\ud83d"), DONE]
+    run = replay(chain([20, 40]), "--api chat")
+    assert (column(run, "error"), column(run, "output_length")) == ([None] * 2, [2] * 2)
+    assert "2 replies had another length" in run.err
+
+
+def test_events_survive_any_split():
+    stream = b": hi\r\n\r\nevent: x\r\ndata:1\r\ndata: 2\r\n\r\ndata: 3\n\ndata: 4"
+    for size in range(1, len(stream)):
+        splitter = EventSplitter()
+        pieces = [stream[start : start + size] for start in range(0, len(stream), size)]
+        events = [event for piece in pieces for event in splitter.feed(piece)]
+        assert events + splitter.end() == [b"1\n2", b"3", b"4"]
+
+
+def test_pacing_and_limits(server, replay):
+    rows = chain([10] * 4, session=None, gap=20)
+    run = replay(rows, "--time-scale 100 --request-limit 3")
+    assert all(0.2 * n <= time < 10 for n, time in enumerate(column(run, "arrival_s")))
+    assert len(run.rows) == 3
+    server.first_delay, server.most_running = 0.4, 0
+    run = replay(rows, "--no-pace --concurrency-limit 2")
+    assert server.most_running == 2
+    assert [wait >= 0.4 for wait in column(run, "slot_wait_s")] == [False, False, True, True]
+    assert all(0.4 <= ttft < 0.8 for ttft in column(run, "ttft_s"))
+
+
+def test_one_run_does_not_warm_the_next_unless_salted_alike(replay):
+    flags = ["", "", "--salt x", "--salt x"]
+    cached = [replay(chain([50]), each).rows[0]["cached_tokens"] for each in flags]
+    assert max(cached[:3]) < 5
+    assert cached[3] == 50
+
+
+def test_a_sweep_writes_a_run_per_load(server, replay, tmp_path):
+    server.first_delay = 0.1
+    run = replay(chain([50] * 3, session=None), "--no-pace --sweep 1,3 --salt x --json")
+    runs = json.loads(run.out)["runs"]
+    assert [each["summary"]["settings"]["concurrency_limit"] for each in runs] == [1, 3]
+    assert runs[1]["summary"]["cache_hit_rate"] < 0.1
+    assert (tmp_path / "run.concurrency-limit-3.jsonl.summary.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("mode", "expected"),
+    [
+        ("auto", [{}] * 3),
+        ("none", [{}] * 3),
+        ("routing-key", [{"x-smg-routing-key": key} for key in ("a", "b%0D%0A%C3%A9", "a")]),
+        ("target-worker --workers 2", [{"x-smg-target-worker": index} for index in "010"]),
+    ],
+)
+def test_header_modes(server, replay, mode, expected):
+    rows = [chain([20 * n], session=name)[0] for n, name in enumerate(["a", "b\r\né", "a"], 1)]
+    run = replay(rows, f"--no-pace --concurrency-limit 1 --header-mode {mode}")
+    headers = [seen.headers for seen in server.seen]
+    assert [{k: v for k, v in each.items() if "smg" in k} for each in headers] == expected
+    assert [each["x-request-id"] for each in headers] == column(run, "request_id")
+
+
+def test_server_sessions_get_only_new_tokens(server, replay):
+    run = replay(chain([100, 200, 50, 80]), "--sessions")
+    assert [len(seen.prompt) for seen in server.seen] == [100, 200, 50, 80]
+    assert column(run, "effective_input_length") == [100, 90, 50, 20]
+    assert column(run, "session_reused") == [False, True, False, True]
+    assert column(run, "session_reset") == [False, False, True, False]
+    assert server.closed == server.opened
+    assert len(server.opened) == 2
+    assert run.summary["execution_modes"] == {"pd-colo-direct-session": 4}
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interruption_leaves_valid_files_and_no_session(server, tmp_path, number):
+    server.script = lambda seen: len(seen.prompt) == 200 and [600]
+    rows = chain([100, 200, 300]) + chain([50, 90], session="resting", gap=600)
+    trace, output = write_rows(tmp_path / "t.jsonl", rows), tmp_path / "run.jsonl"
+    command = ["-m", "warmturn", "replay", trace, "--url", server.url, "--output", output]
+    with subprocess.Popen([sys.executable, *command, "--sessions"]) as process:
+        while process.poll() is None and (
+            len(server.seen) < 3 or output.read_text().count("\n") < 2
+        ):
+            time.sleep(0.02)
+        process.send_signal(number)
+    assert process.returncode == 130
+    errors = [json.loads(line)["error"] for line in output.read_text().splitlines()]
+    assert errors == [None, None, "interrupted"]
+    assert json.loads((tmp_path / "run.jsonl.summary.json").read_text())["interrupted"]
+    assert sorted(server.closed) == sorted(server.opened)
+    assert len(server.opened) == 2
+
+
+def test_a_driver_that_cannot_keep_up_says_so(server, replay, monkeypatch):
+    feed = EventSplitter.feed
+    monkeypatch.setattr(EventSplitter, "feed", lambda *a: time.sleep(0.3) or feed(*a))
+    assert "driver is the bottleneck" in replay(chain([10, 30, 50, 70])).summary["warnings"][0]
+
+
+def test_the_key_is_sent_and_never_stored(server, replay):
+    server.key = "hush"
+    assert "Pass --api-key" in replay(chain([10]), code=2).err
+    assert "hush" not in json.dumps(replay(chain([10]), "--api-key hush").summary)
+
+
+def test_no_server_is_a_quick_error_that_writes_nothing(replay_at, tmp_path):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        run = replay_at(f"127.0.0.1:{unused.getsockname()[1]}/v1", "example", code=1)
+    assert "No server is ready" in run.err
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--time-scale 0",
+        "--time-scale nan",
+        "--concurrency-limit 0",
+        "--sweep 1,x",
+        "--sessions --api chat",
+        "--no-stream --slo-ttft 1",
+    ],
+)
+def test_bad_flags_send_nothing(server, replay, flags):
+    assert flags.split()[0] in replay("example", flags, code=2).err
+    assert not server.seen
