@@ -212,7 +212,6 @@ def test_priority_orders_the_queue_and_warming_comes_last(start, puppet):
         await waits
         assert await llm.cached_length([*tokens(90), 5]) == 90
         assert await llm.cached_length(tokens(90), cache_salt="other") == 0
-        assert (await llm.divergence([*tokens(70), 1, 1])).position == 70
         assert await llm.evict(tokens(90)) >= 90
         assert await llm.cached_length(tokens(90)) == 0
 

@@ -1,4 +1,4 @@
-"""However a request is batched, cut, cached, preempted or threaded, its answer has the same bits."""
+"""However a request is batched, cut, cached, preempted or threaded, its answer keeps its bits."""
 
 import json
 import os
@@ -113,4 +113,4 @@ def test_a_real_model(real_model):
 if __name__ == "__main__":
     for options in PRECISIONS.values():
         model, adapters = tiny_model(aligned=True), json.loads(sys.argv[1])
-        print(check_exact(model, adapters, chunks=[13], **options)["isa"])
+        print(check_exact(model, adapters, chunks=[13], **options)["kernels"].partition("-")[0])

@@ -67,7 +67,7 @@ def test_memory_is_the_least_that_any_limit_leaves(tmp_path, files, expected):
         ({**V1, "cpu/cpu.cfs_quota_us": 200000, "cpu/cpu.cfs_period_us": 100000}, 2),
         (
             {
-                f"sys/devices/system/cpu/cpu{i}/topology/thread_siblings_list": f"{i % 4},{i % 4 + 4}"
+                f"sys/devices/system/cpu/cpu{i}/topology/thread_siblings_list": i % 4
                 for i in range(8)
             },
             4,

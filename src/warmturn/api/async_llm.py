@@ -24,7 +24,6 @@ from warmturn.api.makers import (
 from warmturn.api.outputs import Output
 from warmturn.api.stream import Router, Stream
 from warmturn.checkpoints.adapter import Adapter
-from warmturn.core import Divergence
 from warmturn.engine import messages
 from warmturn.errors import WarmturnError
 from warmturn.text import Prompt
@@ -134,21 +133,13 @@ class AsyncLLM(BaseLLM):
         self, token_ids: Sequence[int], *, adapter: str | None = None, cache_salt: str | None = None
     ) -> int:
         """How many of these tokens would not have to be computed."""
-        return int(await self._ask_about(messages.CachedLength, token_ids, adapter, cache_salt))
-
-    async def divergence(
-        self, token_ids: Sequence[int], *, adapter: str | None = None, cache_salt: str | None = None
-    ) -> Divergence | None:
-        """Where these tokens part from the closest cached sequence."""
-        found: Divergence | None
-        found = await self._ask_about(messages.FindDivergence, token_ids, adapter, cache_salt)
-        return found
+        return await self._ask_about(messages.CachedLength, token_ids, adapter, cache_salt)
 
     async def evict(
         self, token_ids: Sequence[int], *, adapter: str | None = None, cache_salt: str | None = None
     ) -> int:
         """Drops from the cache what only this sequence uses. Returns the tokens freed."""
-        return int(await self._ask_about(messages.Evict, token_ids, adapter, cache_salt))
+        return await self._ask_about(messages.Evict, token_ids, adapter, cache_salt)
 
     def _named(self, adapter: str | None) -> Adapter | None:
         return None if adapter is None else self._adapters.by_name(adapter)
@@ -168,12 +159,12 @@ class AsyncLLM(BaseLLM):
         token_ids: Sequence[int],
         adapter: str | None,
         cache_salt: str | None,
-    ) -> Any:
+    ) -> int:
         checked = self._requests.token_ids(token_ids) if len(token_ids) else []
         root = self._requests.root(self._named(adapter), cache_salt)
         return await self._ask(query(self._engine.new_id(), checked, root))
 
-    async def _ask(self, query: messages.Query) -> Any:
+    async def _ask(self, query: messages.Query) -> int:
         answers: asyncio.Queue[messages.Event] = asyncio.Queue()
 
         def receive(event: messages.Event) -> bool:
@@ -189,7 +180,11 @@ class AsyncLLM(BaseLLM):
 
     async def _drive(self, jobs: Iterator[Job[Any]]) -> AsyncGenerator[list[Job[Any]]]:
         events: asyncio.Queue[list[messages.Event]] = asyncio.Queue()
-        sink = partial(asyncio.get_running_loop().call_soon_threadsafe, events.put_nowait)
+        loop = asyncio.get_running_loop()
+
+        def sink(batch: list[messages.Event]) -> None:
+            loop.call_soon_threadsafe(events.put_nowait, batch)
+
         with closing(Batch(self._engine, jobs, self._window, sink)) as batch:
             while batch.has_room or batch.running:
                 if batch.has_room:

@@ -14,7 +14,7 @@ MAX_CHOICES = 128
 MAX_LOGPROBS = 1024
 
 
-@dataclass(kw_only=True, init=TYPE_CHECKING)
+@dataclass(kw_only=True)
 class GenerationConfig:
     """A field left as None comes from the `LLM`'s default config, then from the model's
     generation_config.json. Each value is checked as it is set."""
@@ -49,9 +49,10 @@ class GenerationConfig:
 
     if not TYPE_CHECKING:
 
-        def __init__(self, **values):
-            for name, value in values.items():
-                setattr(self, name, value)
+        def __new__(cls, **values):
+            for name, value in values.items():  # Before Python refuses a name in its own words.
+                check_field(name, value)
+            return super().__new__(cls)
 
         def __setattr__(self, name, value):
             check_field(name, value)

@@ -186,7 +186,8 @@ def _join_observation(messages: list[Message]) -> list[Message]:
 
 def _pairs(messages: Sequence[Message]) -> list[list[str]]:
     """Each reply, with all that was said to the model since the one before."""
-    pairs, heard = [], []
+    pairs = []
+    heard: list[str] = []
     for message in messages:
         if message.get("role") == "assistant":
             pairs.append(["\n".join(heard), text_of(message)])

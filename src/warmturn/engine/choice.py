@@ -20,6 +20,11 @@ class Choice:
             prompt_ids=request.token_ids,
             constrained=request.constraint is not None or request.choice_ids is not None,
         )
+        # Decoding costs far less in runs, as each step leaves the processor's caches cold.
+        reply = request.reply
+        text_can_end_it = sampling.stop or (reply and (reply.kept_stops or reply.tools))
+        self._run = 1 if request.stream or text_can_end_it else 64
+        self._undecoded: list[int] = []
         self._length = 0
         self._token_ids: list[int] = []
         self._events: list[ReplyEvent] = []
@@ -27,25 +32,29 @@ class Choice:
 
     def push(self, token: int, logprobs: Logprobs | None, complete: bool = False) -> None:
         """Adds a token, and sets `finish` if it is the last. `complete` says that it must be."""
-        sampling, decoder = self._sampling, self._decoder
+        sampling = self._sampling
         self._length += 1
         self._token_ids.append(token)
         if logprobs is not None:
             self._logprobs.append(logprobs)
         if token in sampling.stop_token_ids:
             if sampling.keep_stop:
-                self._events += decoder.feed(token, may_stop=False)
+                self._undecoded.append(token)
             self.end("stop", token)
             return
-        self._events += decoder.feed(token, may_stop=self._length >= sampling.min_new_tokens)
-        if decoder.stopped:
-            self.end("stop", decoder.stop_string)
-        elif complete:
+        self._undecoded.append(token)
+        if len(self._undecoded) == self._run:
+            self._decode(may_stop=self._length >= sampling.min_new_tokens)
+            if self._decoder.stopped:
+                self.end("stop", self._decoder.stop_string)
+                return
+        if complete:
             self.end("stop")
         elif self._length == sampling.max_new_tokens:
             self.end("length")
 
     def end(self, reason: FinishReason, matched: str | int | None = None) -> Finish:
+        self._decode(may_stop=False)
         self._events += self._decoder.finish(cut=reason != "stop")
         self.finish = Finish(
             reason=reason,
@@ -72,3 +81,8 @@ class Choice:
             self._logprobs = []
         self._token_ids, self._events, self.sent = [], [], True
         return delta
+
+    def _decode(self, may_stop: bool) -> None:
+        for token in self._undecoded:
+            self._events += self._decoder.feed(token, may_stop)
+        self._undecoded.clear()

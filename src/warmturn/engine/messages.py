@@ -1,6 +1,6 @@
 """What crosses the engine thread's boundary: commands go in, events come out. All plain data."""
 
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
@@ -73,11 +73,6 @@ class CachedLength(Query, frozen=True):
     root: bytes
 
 
-class FindDivergence(Query, frozen=True):
-    token_ids: list[int]
-    root: bytes
-
-
 class Evict(Query, frozen=True):
     token_ids: list[int]
     root: bytes
@@ -142,20 +137,21 @@ class Failure(Struct):
     fault: Literal["input", "request", "engine"]
 
     def error(self) -> WarmturnError:
-        kinds = {"input": InputError, "request": WarmturnError, "engine": EngineError}
-        return kinds[self.fault](self.message)
+        if self.fault == "input":
+            return InputError(self.message)
+        return (EngineError if self.fault == "engine" else WarmturnError)(self.message)
 
 
 class Answer(Struct):
     request_id: int
-    value: Any
+    value: int
 
 
 Event: TypeAlias = Delta | Progress | Failure | Answer
 
 
 class Stats(Struct, frozen=True, kw_only=True):
-    """The engine's load as of its last step, and its totals since the start."""
+    """The engine's load, at most a few steps ago, and its totals since the start."""
 
     running: int = 0
     waiting: int = 0

@@ -98,7 +98,7 @@ class EngineOptions:
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "EngineOptions":
         """Options from a caller's keywords. None stands for the default."""
         names = [field.name for field in fields(cls)]
-        given = {}
+        given: dict[str, Any] = {}
         for name, value in keywords.items():
             if name not in names:
                 refuse_option(name, value, names)

@@ -33,7 +33,9 @@ class Runner:
     def logits(self, rows: Sequence[int]) -> Iterator[Row]:
         """Each row of the last step's logits. One is valid until the next is asked for."""
         for start in range(0, len(rows), MAX_LOGIT_ROWS):
-            yield from self._backend.logits(rows[start : start + MAX_LOGIT_ROWS])
+            logits = self._backend.logits(rows[start : start + MAX_LOGIT_ROWS])
+            for index in range(len(logits)):  # An array's own iterator is slow to end.
+                yield logits[index]
 
     def drop_adapter(self, fingerprint: str) -> None:
         if (slot := self._slots.pop(fingerprint, None)) is not None:

@@ -132,7 +132,7 @@ def _scheduler(options: EngineOptions, model: Model, sizes: Sizes) -> core.Sched
 def _end_token_ids(
     checkpoint: Checkpoint, generation_config: dict[str, Any], text: TextModel, vocab_size: int
 ) -> frozenset[int]:
-    ids = list(text.end_token_ids)
+    ids: list[Any] = list(text.end_token_ids)
     for config in (generation_config, checkpoint.config):
         listed = config.get("eos_token_id")
         ids += listed if isinstance(listed, list) else [listed]

@@ -21,7 +21,7 @@ class Stepper:
     def __init__(self, context: Context, runner: Runner) -> None:
         self.context = context
         self.runner = runner
-        self._steps = 0
+        self.steps = 0
         self._output_tokens = 0
 
     def obey(self, command: messages.Command, now: float) -> None:
@@ -37,12 +37,12 @@ class Stepper:
             case messages.Query(query_id):
                 self.context.outbox.append(messages.Answer(query_id, self._answer(command)))
 
-    def step(self) -> bool:
-        """Returns False if there was nothing to run."""
+    def step(self) -> core.Step | None:
+        """Returns the step that it ran, if there was anything to run."""
         scheduler = self.context.scheduler
         step = scheduler.schedule()
         if step is None:
-            return False
+            return None
         self.runner.forward(step, self._adapters(step))
         sampling = []
         for chunk in scheduler.commit(step):
@@ -54,8 +54,8 @@ class Stepper:
             elif generation and chunk.request in generation.sequences:
                 generation.computed(chunk.request)
         self._sample(sampling)
-        self._steps += 1
-        return True
+        self.steps += 1
+        return step
 
     def stats(self) -> messages.Stats:
         stats = self.context.scheduler.stats()
@@ -67,7 +67,7 @@ class Stepper:
             kv_total_tokens=stats.capacity_tokens,
             kv_used_tokens=stats.used_tokens,
             kv_cached_tokens=stats.cached_tokens,
-            steps=self._steps,
+            steps=self.steps,
             preemptions=stats.preemptions,
             prompt_tokens=stats.prompt_tokens,
             cached_tokens=stats.hit_tokens,
@@ -87,18 +87,16 @@ class Stepper:
         except Exception as error:
             _fail(generation, error)
 
-    def _answer(self, query: messages.Query) -> object:
+    def _answer(self, query: messages.Query) -> int:
         cache = self.context.scheduler.cache
         match query:
             case messages.CachedLength(_, token_ids, root):
                 return cache.resident(core.TokenArray(token_ids), root)
-            case messages.FindDivergence(_, token_ids, root):
-                return cache.divergence(core.TokenArray(token_ids), root)
             case messages.Evict(_, token_ids, root):
                 return cache.evict(core.TokenArray(token_ids), root)
             case messages.FlushCache():
                 cache.flush()
-        return None
+        return 0
 
     def _adapters(self, step: core.Step) -> dict[Hashable, Adapter]:
         owners = self.context.owners

@@ -23,6 +23,9 @@ from warmturn.errors import EngineError
 
 log = logging.getLogger("warmturn.engine")
 
+QUIET_STEPS = 8
+"""While steps only decode and no one is listening, the statistics are renewed this seldom."""
+
 Sink = Callable[[list[Event]], object]
 """Takes one step's events, on the engine's thread, and must not block."""
 
@@ -83,10 +86,10 @@ class Engine:
         stepper.runner.close()
 
     def _serve(self, stepper: Stepper) -> None:
-        inbox = self._inbox
-        busy = False
+        inbox, context = self._inbox, stepper.context
+        step = None
         while True:
-            if not busy or not inbox.empty():
+            if has_news := step is None or not inbox.empty():
                 # Only what has come by now, so that a flood of commands cannot hold up the steps.
                 for _ in range(max(1, inbox.qsize())):
                     for command in inbox.get():
@@ -94,8 +97,10 @@ class Engine:
                             return
                         stepper.obey(command, time.monotonic())
                 self._publish(stepper)
-            busy = stepper.step()
-            self._publish(stepper)
+            step = stepper.step()
+            only_decodes = step is not None and step.num_tokens == len(step.chunks)
+            if has_news or context.outbox or not only_decodes or stepper.steps % QUIET_STEPS == 0:
+                self._publish(stepper)
 
     def _publish(self, stepper: Stepper) -> None:
         self.stats = stepper.stats()

@@ -1,0 +1,123 @@
+"""The command line's frame, and `warmturn chat`."""
+
+import io
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.engine.support import write_adapter
+from tests.tiny import tiny_model
+from warmturn.cli import COMMANDS, main
+
+WARMTURN = [sys.executable, "-m", "warmturn"]
+
+
+@pytest.fixture
+def chat(monkeypatch, capsys):
+    def chat(typed, *flags):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed)))
+        code = main(["chat", str(tiny_model()), "--threads", "1", *flags])
+        return code, *capsys.readouterr()
+
+    return chat
+
+
+def test_help_lists_every_command_and_imports_none():
+    script = (
+        "import sys; from warmturn.cli import main; main(['--help']); "
+        "assert not [m for m in sys.modules if m.startswith(('numpy', 'warmturn.cli.'))]"
+    )
+    shown = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout
+    assert all(name.encode() in shown for name in COMMANDS)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_command_has_help(command, capsys):
+    assert main([command, "--help"]) == 0
+    assert f"warmturn {command}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("chta", 'Did you mean "chat"'),
+        ("chat --thread 2", "Did you mean --threads"),
+        ("chat --threads 0", "threads must be"),
+        ("chat --threads two", "--threads"),
+        ("chat --temperature -1", "temperature must be"),
+        ("chat --speculative suffix", "--speculative is not available"),
+        ("chat /no/such/folder", "no file or folder"),
+    ],
+)
+def test_bad_usage_is_one_line_and_exit_code_2(arguments, message, capsys):
+    assert main(arguments.split()) == 2
+    out, err = capsys.readouterr()
+    assert out == "" and message in err and err.count("\n") == 1
+
+
+def test_chat_remembers_until_it_is_cleared(chat, puppet):
+    puppet.says(lambda context: f"Q{context.count('user')}")
+    code, out, err = chat(b"\xef\xbb\xbfa\r\n\nb \xff\n/clear\nc\n/exit\nd\n")
+    assert (code, out) == (0, "Q1\nQ2\nQ1\n")
+    assert "The weights need" in err and "0 of 11 prompt tokens cached" in err and "13 of" in err
+
+
+def test_chat_says_when_it_forgets_and_refuses_what_cannot_fit(chat, puppet):
+    puppet.says("Q")
+    code, out, err = chat(b"a\n" * 6 + b"x" * 99, "--max-model-len", "64")
+    assert (code, out) == (2, "Q\n" * 6)
+    assert "Oldest turns forgotten" in err and "error: prompt is too long" in err
+
+
+def test_a_dead_engine_is_exit_code_1(chat, puppet):
+    puppet.logits_for = lambda _: 1 / 0
+    code, _, err = chat(b"a\n")
+    assert code == 1 and "error: The engine died" in err
+
+
+def test_chat_takes_adapters_by_path_or_name(chat, tmp_path):
+    a, b = (write_adapter(tmp_path / name, tiny_model(), ord(name)) for name in "ab")
+    flags = ["--temperature", "0", "--max-new-tokens", "9"]
+    plain, by_path, by_name = (
+        chat(b"Hi\n", *flags, *more)[1]
+        for more in (
+            [],
+            ["--adapter", str(b)],
+            ["--lora-modules", f"a={a}", f"b={b}", "--adapter", "b"],
+        )
+    )
+    assert plain != by_path == by_name != ""
+
+
+def launch(**streams):
+    command = [*WARMTURN, "chat", tiny_model(), "--threads", "1", "--max-new-tokens", "5"]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    return subprocess.Popen(command, **pipes | streams)
+
+
+def test_a_closed_pipe_ends_it_quietly():
+    with launch() as process:
+        process.stdout.close()
+        process.stdin.write(b"Hi\n")
+        process.stdin.close()
+        assert b"Traceback" not in process.stderr.read()
+    assert process.returncode == 128 + signal.SIGPIPE
+
+
+def test_in_a_terminal_a_bad_message_is_survived_and_ctrl_c_leaves():
+    keyboard, terminal = pty.openpty()
+    with launch(stdin=terminal) as process:
+        os.write(keyboard, b"x" * 999 + b"\\\n" + b"x" * 999 + b"\\\n" + b"x" * 999 + b"\nHi\n")
+        lines = iter(process.stderr)
+        assert any(b"error: prompt is too long" in line for line in lines)
+        assert b"prompt tokens cached" in next(lines)
+        assert process.stderr.read(4) == b">>> "
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 128 + signal.SIGINT
+        assert b"Traceback" not in process.stderr.read()
+    os.close(keyboard)
+    os.close(terminal)
