@@ -89,7 +89,8 @@ class GroupedIntegers(StoredTensor):
 
     def read(self, start: int, stop: int) -> Floats:
         (scales, zeros), groups = self._scales_and_zeros(start, stop), self._groups()
-        values: Floats = self._codes(start, stop) - np.take(zeros, groups, axis=1)
+        values = self._codes(start, stop).astype(np.float32)
+        values -= np.take(zeros, groups, axis=1)
         values *= np.take(scales, groups, axis=1)
         return values
 

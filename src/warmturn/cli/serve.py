@@ -15,11 +15,9 @@ from warmturn.api.async_llm import AsyncLLM
 from warmturn.cli.shared import DEFAULT_ENGINE, DEFAULT_MODEL, EngineFlags, loading, stderr
 from warmturn.errors import ConfigError
 from warmturn.server.logs import log_to
-from warmturn.server.options import ServerOptions
+from warmturn.server.options import KEY_VARIABLE, ServerOptions
 from warmturn.server.server import DEFAULT_PORT, Server
 from warmturn.server.service import Service
-
-KEY_VARIABLE = "WARMTURN_API_KEY"
 
 ServerFlags = Annotated[ServerOptions, Parameter(name="*", group=Group("Server options"))]
 DEFAULT_SERVER = ServerOptions()

@@ -17,8 +17,8 @@ Row = dict[str, Any]
 class Journal:
     def __init__(self, recorder: TraceRecorder | None) -> None:
         self._recorder = recorder
-        self._recent: deque[tuple[str, str | None, Row]] = deque(maxlen=MAX_RECENT_TURNS)
-        self.last_overflow: str | None = None  # Why the latest over-long prompt was refused.
+        self._recent: deque[tuple[Caller, str | None, Row]] = deque(maxlen=MAX_RECENT_TURNS)
+        self._overflow: tuple[Caller, str] | None = None
 
     def write(self, generation: Generation, namespace: str, now: float) -> None:
         request, first, miss = generation.request, generation.first_token_at, generation.cache_miss
@@ -35,7 +35,7 @@ class Journal:
         }
         without_text = {"miss": miss["reason"], "miss_position": miss["position"]} if miss else {}
         log("request", **row, **without_text)
-        self._recent.append((request.caller.credential, request.cache_salt, row | {"miss": miss}))
+        self._recent.append((request.caller, request.cache_salt, row | {"miss": miss}))
         if self._recorder is not None and generation.output_tokens:
             label = request.conversation or request.caller.conversation
             self._recorder.record(
@@ -47,6 +47,19 @@ class Journal:
             )
 
     def recent(self, caller: Caller, cache_salt: str | None) -> list[Row]:
-        """The turns that were sent with this key and salt, newest first."""
+        """The tenant's turns, newest first. A miss report needs the turn's own key and salt."""
         own = (caller.credential, cache_salt)
-        return [entry[2] for entry in reversed(self._recent) if entry[:2] == own]
+        return [
+            row if (sender.credential, salt) == own else row | {"miss": None}
+            for sender, salt, row in reversed(self._recent)
+            if sender.tenant == caller.tenant
+        ]
+
+    def overflowed(self, caller: Caller, message: str) -> None:
+        self._overflow = caller, message
+
+    def last_overflow(self, caller: Caller) -> Row | None:
+        """The latest prompt that was too long, if it was sent with this key."""
+        if self._overflow is None or self._overflow[0].credential != caller.credential:
+            return None
+        return {"request_id": self._overflow[0].request_id, "message": self._overflow[1]}

@@ -6,6 +6,8 @@ from typing import Literal
 
 from warmturn.errors import ConfigError
 
+KEY_VARIABLE = "WARMTURN_API_KEY"
+
 MAX_NESTING = 64
 MAX_PROMPTS = 256  # In one batch request.
 MAX_TEXT_PER_TOKEN = 64  # Characters of prompt for each token of context,

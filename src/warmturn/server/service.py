@@ -156,7 +156,7 @@ class Service:
             for generation in generations:
                 generation.close("error")
             if isinstance(error, ContextLengthError):
-                self.journal.last_overflow = str(error)
+                self.journal.overflowed(requests[0].caller, str(error))
             raise
         return generations
 

@@ -59,6 +59,8 @@ class Dialect:
         self.has_later_system = self.has_system and self._keeps_order(
             "system", "user", "assistant", "system", "user"
         )
+        # Older Mistral templates show the system prompt only while a user has the last word.
+        self.loses_system = self.has_system and not self._keeps_order("system", "user", "assistant")
         self.must_alternate = not self._keeps_order("user", "user")
         self.calls = self._call_style()
         self.has_parallel_calls = self._renders_two_calls()
@@ -122,6 +124,16 @@ class Dialect:
     def _leading_marker(self, text: str) -> str | None:
         return max((m for m in self.markers if text.startswith(m)), key=len, default=None)
 
+    def _common_start(self, first: str, second: str) -> str:
+        """What two texts both start with, in whole markers and characters."""
+        at = 0
+        while at < len(first):
+            piece = self._leading_marker(first[at:]) or first[at]
+            if not second.startswith(piece, at):
+                break
+            at += len(piece)
+        return first[:at]
+
     def _end_tokens(self) -> list[str]:
         closing = self._render("user", "assistant").partition(_word(1))[2].lstrip()
         if not closing:  # Some templates end a turn only by starting the next.
@@ -141,11 +153,10 @@ class Dialect:
         """A pattern for the place between messages `at - 1` and `at`, or "" if there is none."""
         _, _, rest = self._render(*roles).partition(_word(at - 1))
         between, found, _ = rest.partition(_word(at))
-        closing = self._render(*roles[:at]).partition(_word(at - 1))[2]
-        if not found:
+        _, rendered, ending = self._render(*roles[:at]).partition(_word(at - 1))
+        closing = self._common_start(between, ending)  # A last message may end in its own way.
+        if not found or not rendered or (ending and not closing):
             return ""
-        if not between.startswith(closing):  # The last message is closed in a way of its own.
-            closing = ""
         header = between[len(closing) :].strip()
         if header:
             return f"(?={re.escape(self._leading_marker(header) or header)})"

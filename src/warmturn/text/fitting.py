@@ -44,6 +44,8 @@ def fit_roles(turns: list[Turn], dialect: Dialect) -> list[Turn]:
         elif must_join:
             fitted += _missing_turn(fitted, turn["role"])
         fitted.append(turn)
+    if dialect.loses_system and fitted[0]["role"] == "system" and fitted[-1]["role"] == "tool":
+        _move_system_to_last_question(fitted)
     return fitted
 
 
@@ -81,10 +83,17 @@ def thinking_variables(chat: Chat, dialect: Dialect) -> dict[str, Any]:
         variables = dict.fromkeys(names, thinking)
     effort = chat.reasoning_effort or ("none" if thinking is False and not variables else None)
     if effort and dialect.efforts:
-        variables["reasoning_effort"] = min(
-            dialect.efforts, key=lambda known: abs(EFFORTS.index(known) - EFFORTS.index(effort))
+        variables["reasoning_effort"] = min(  # The nearest; of two as near, the higher.
+            reversed(dialect.efforts),
+            key=lambda known: abs(EFFORTS.index(known) - EFFORTS.index(effort)),
         )
     return variables
+
+
+def _move_system_to_last_question(turns: list[Turn]) -> None:
+    """That is where the template had put it before the tool was called."""
+    if asked := [turn for turn in turns if turn["role"] == "user"]:
+        asked[-1]["content"] = f"{turns.pop(0)['content']}\n\n{asked[-1]['content']}"
 
 
 def _can_join(first: Turn, second: Turn) -> bool:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 from itertools import groupby
 
-from tokenizers import normalizers
+from tokenizers import Regex, normalizers
 
 # Rare but printable, so that a template's `repr` of a value leaves them alone.
 ESCAPE = "\u2bcc"
@@ -33,7 +33,9 @@ def unescape(text: str) -> str:
 
 
 def unescaping_normalizers() -> list[normalizers.Normalizer]:
-    return [normalizers.Replace(BREAK, ""), normalizers.Replace(LITERAL_ESCAPE, ESCAPE)]
+    # Both only delete, so each character keeps its place: the first gets special treatment.
+    added_to_escape = Regex(f"(?<={ESCAPE}){LITERAL_ESCAPE[1]}")
+    return [normalizers.Replace(BREAK, ""), normalizers.Replace(added_to_escape, "")]
 
 
 class Guard:

@@ -43,6 +43,8 @@ def _model_card(service: Service, name: str) -> Json:
         "owned_by": "warmturn",
         "type": "model",
         "display_name": name,
+        "lifecycle": "active",
+        "max_input_tokens": service.llm.max_model_len - 1,
         "created_at": created.strftime("%Y-%m-%dT%H:%M:%SZ"),
         "root": service.llm.model,
         "parent": service.names[0] if name in service.llm.adapters else None,
@@ -75,7 +77,7 @@ async def stats(exchange: Exchange) -> web.Response:
     prefills = [
         {"computed_tokens": one.stream.computed_tokens, "prompt_tokens": one.prompt_tokens}
         for one in service.generations
-        if one.request.caller.credential == caller.credential
+        if one.request.caller.tenant == caller.tenant
         and not one.output_tokens
         and 0 < one.stream.computed_tokens < one.prompt_tokens
     ]
@@ -86,6 +88,7 @@ async def stats(exchange: Exchange) -> web.Response:
             "uptime_s": time.time() - service.started,
             **service.load(),
             "prefills": prefills,
+            "last_overflow": service.journal.last_overflow(caller),
             "turns": service.journal.recent(caller, exchange.http.query.get("cache_salt")),
         }
     )

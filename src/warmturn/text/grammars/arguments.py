@@ -58,7 +58,8 @@ class ArgumentGrammar:
 
     def _json(self, schema: object) -> str:
         own = schema if isinstance(schema, Mapping) else {}
-        shared = {key: self._root[key] for key in _DEFINITIONS if key in self._root}
+        needed = _DEFINITIONS if "$ref" in str(own) else ()
+        shared = {key: self._root[key] for key in needed if key in self._root}
         return self._lark.include({"json_schema": {**shared, **own, "x-guidance": self._options}})
 
     def _branches(self, schema: object, depth: int = 0) -> list[Schema]:

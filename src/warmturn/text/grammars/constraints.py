@@ -1,6 +1,7 @@
 """Checks a caller's constraint and turns it into a grammar of llguidance."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
@@ -14,9 +15,12 @@ from warmturn.text.messages import copy_data
 from warmturn.text.parsing.values import quote
 from warmturn.text.types import Constraint
 
-MAX_CHARACTERS = 500_000
+MAX_CHARACTERS = 200_000
+MAX_RULES = 2_000
+MAX_MEMBERS = 1_000
 MAX_CHOICES = 10_000
 
+_RULE = re.compile(r"::=|^[ \t]*[?!]?[\w.-]+[ \t]*:(?!:)", re.MULTILINE)
 # One optional space after each separator. With free white space, a model can write it forever.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
@@ -38,6 +42,24 @@ def check_size(text: str, param: str) -> None:
         )
 
 
+def check_schema(schema: object, param: str) -> None:
+    """The time to compile grows with the square of an object's properties."""
+    waiting = [schema]
+    while waiting:
+        part = waiting.pop()
+        if isinstance(part, list):
+            waiting += part
+        elif isinstance(part, dict):
+            if len(part) > MAX_MEMBERS:
+                raise InputError(
+                    f"{param} has an object with {len(part):,} properties or definitions, "
+                    f"and the limit is {MAX_MEMBERS:,}. Split it.",
+                    param=param,
+                )
+            waiting += part.values()
+    check_size(json.dumps(schema, ensure_ascii=False), param)
+
+
 def as_grammar(kind: str, value: object) -> dict[str, Any]:
     if kind == "json_schema":
         return {"json_schema": _schema(value)}
@@ -49,6 +71,10 @@ def as_grammar(kind: str, value: object) -> dict[str, Any]:
     text = well_formed(value)
     if kind == "regex":
         return {"lark_grammar": f"start: /{regex_to_lark(text, 'd')}/"}
+    if (rules := len(_RULE.findall(text))) > MAX_RULES:
+        raise InputError(
+            f"grammar has {rules:,} rules, and the limit is {MAX_RULES:,}. Join some.", param=kind
+        )
     try:
         return {"lark_grammar": any_to_lark(text)}
     except Exception as error:  # The converter raises nothing more specific.
@@ -68,7 +94,7 @@ def _schema(value: object) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise InputError("json_schema must be a JSON object.", param=param)
     schema: dict[str, Any] = copy_data(value, well_formed, param)
-    check_size(json.dumps(schema, ensure_ascii=False), param)
+    check_schema(schema, param)
     return {"x-guidance": _SPACING, **schema}
 
 

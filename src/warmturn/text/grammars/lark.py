@@ -5,10 +5,12 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from warmturn.errors import InputError
 from warmturn.text.parsing.values import quote
 
 ANY_TEXT = "/(?s:.*)/"
 NOTHING = '""'
+_MAX_SIZE = 4_000_000
 
 
 def either(options: Iterable[str]) -> str:
@@ -25,6 +27,8 @@ class Lark:
         self._markers = re.compile(f"({names or '(?!)'})")
         self._lines: list[str] = []
         self._parts: list[dict[str, Any]] = []
+        self._names: dict[str, str] = {}
+        self._size = 0
 
     def definition(self, start: str) -> str:
         source = "\n".join([f"start: {start}", *self._lines])
@@ -32,9 +36,14 @@ class Lark:
 
     def include(self, part: Mapping[str, Any]) -> str:
         """A whole grammar of its own, as `{"lark_grammar": ...}` or `{"json_schema": ...}`."""
-        name = f"part{len(self._parts)}"
-        self._parts.append({"name": name, **part})
-        return f"@{name}"
+        text = json.dumps(part)
+        if text not in self._names:
+            self._size += len(text)
+            if self._size > _MAX_SIZE:  # Each parameter may need a copy of all the definitions.
+                raise InputError("The tools' schemas are too large to enforce. Shorten them.", param="tools")
+            self._names[text] = f"part{len(self._parts)}"
+            self._parts.append({"name": self._names[text], **part})
+        return f"@{self._names[text]}"
 
     def rule(self, body: str = NOTHING) -> str:
         name = f"r{len(self._lines)}"

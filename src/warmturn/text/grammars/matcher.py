@@ -1,6 +1,8 @@
 """Runs grammars on llguidance."""
 
+import threading
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 
 import numpy as np
@@ -13,6 +15,10 @@ from warmturn.text.tokenizer import Tokenizer
 _COMPILED_KEPT = 32
 _SPECIAL = b"\xff"  # llguidance matches a token that begins with this only by its id or name.
 _ERROR_LENGTH = 400
+# llguidance recurses along chains of rules and references, and a full stack ends the process.
+# This holds the longest chain that the limits on size allow. Only what is used takes memory.
+_STACK_BYTES = 256 << 20
+_STACK_SIZE_LOCK = threading.Lock()
 
 
 class Grammar:
@@ -92,11 +98,21 @@ class Compiler:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._vocab_size = tokenizer.vocab_size
         self._vocabulary = LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer)))
-        self._compile = lru_cache(_COMPILED_KEPT)(self._compile_anew)
+        self._compile = lru_cache(_COMPILED_KEPT)(self._compile_on_deep_stack)
 
     def start(self, definition: str, end_token_ids: Collection[int], param: str) -> Grammar:
         matcher = self._compile(definition, param).deep_copy()
         return Grammar(matcher, self._vocab_size, end_token_ids)
+
+    def _compile_on_deep_stack(self, definition: str, param: str) -> LLMatcher:
+        with ThreadPoolExecutor(1, "warmturn-grammar") as thread:
+            with _STACK_SIZE_LOCK:
+                usual = threading.stack_size(_STACK_BYTES)
+                try:
+                    compiled = thread.submit(self._compile_anew, definition, param)
+                finally:
+                    threading.stack_size(usual)
+            return compiled.result()
 
     def _compile_anew(self, definition: str, param: str) -> LLMatcher:
         limits = LLParserLimits(verbose_errors=False)
@@ -115,4 +131,4 @@ class Compiler:
 
 
 def _reason(matcher: LLMatcher) -> str:
-    return " ".join(matcher.get_error().split())[:_ERROR_LENGTH].rstrip(".")
+    return " ".join(matcher.get_error().replace("<non-verbose/>", "").split())[:_ERROR_LENGTH].rstrip(".")

@@ -1,12 +1,12 @@
 """The grammar of a whole reply: reasoning if the model may reason, then an answer or calls."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
+from warmturn.errors import InputError
 from warmturn.text.formats import CALLS, REASONING
 from warmturn.text.grammars.arguments import ArgumentGrammar
-from warmturn.text.grammars.constraints import check_size
+from warmturn.text.grammars.constraints import check_schema
 from warmturn.text.grammars.lark import ANY_TEXT, NOTHING, Lark, either
 from warmturn.text.guard import well_formed
 from warmturn.text.messages import copy_data
@@ -58,8 +58,13 @@ def _text_without_calls(lark: Lark, reply: ReplyFormat) -> str:
 
 def _calls(lark: Lark, reply: ReplyFormat) -> str:
     tools = copy_data(reply.tools, well_formed, "tools")
-    check_size(json.dumps([tool.get("parameters") for tool in tools], ensure_ascii=False), "tools")
-    call = lark.rule(either(_call(lark, reply, tool) for tool in tools))
+    check_schema([tool.get("parameters") for tool in tools], "tools")
+    try:
+        call = lark.rule(either(_call(lark, reply, tool) for tool in tools))
+    except RecursionError:
+        raise InputError(
+            "A tool's schema has too long a chain of references. Flatten it.", param="tools"
+        ) from None
     if reply.parallel_calls and reply.calls not in ("llama", "harmony"):
         call += f" ({lark.literal(_BETWEEN_CALLS.get(reply.calls or '', ''))} {call})*"
     if reply.calls == "mistral-list":

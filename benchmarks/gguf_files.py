@@ -1,0 +1,188 @@
+"""GGUF files made by llama.cpp, run by both programs: token ids, answers and memory.
+
+python benchmarks/gguf_files.py LLAMA_DIR --size 135M
+
+llama.cpp answers each chat greedily, and we score its answer. Both programs round activations, so
+each is compared with the same file run in float32. The yardstick is the file's quantisation error:
+how far that run is from the bf16 file's. Errors are mean absolute differences in log-probability.
+"""
+
+import argparse
+import contextlib
+import http.client
+import json
+import multiprocessing
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from pydoc_data.topics import topics
+from statistics import fmean
+from typing import Any
+
+from peer import Peer
+
+from warmturn import LLM, GenerationConfig
+from warmturn.backends.native import NativeBackend
+from warmturn.backends.settings import BackendSettings
+from warmturn.checkpoints import open_checkpoint
+from warmturn.models import build_model
+from warmturn.text import Chat
+
+TYPES = ["F16", "Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "IQ4_XS"]
+QUESTIONS = [
+    "What is the capital of France, and what is it known for?",
+    "Write a Python function that reverses a linked list.",
+    "Explain in three sentences why the sky is blue.",
+    "What is 84 * 3 / 2? Show your steps.",
+    "Traduis en anglais : « L'été où j'ai déménagé à Montréal » 🙂",
+    "List five things to pack for a week of hiking.",
+    "Summarise this:\n\n" + topics["while"],
+    "Write a short poem about the sea.",
+]
+CHATS = [[{"role": "user", "content": question}] for question in QUESTIONS]
+TEXT = "".join([*QUESTIONS, *topics.values()])[:100_000]
+
+
+@dataclass(frozen=True)
+class Answer:
+    prompt: list[int]
+    tokens: list[int]
+    logprobs: list[float]
+
+
+@dataclass(frozen=True)
+class Scores:
+    ids: list[list[int]]  # Of each chat, then of TEXT.
+    logprobs: list[float]
+    same_choice: list[bool]
+    weight_bytes: int
+    peak_bytes: int
+
+
+@contextlib.contextmanager
+def llama_server(peer: Peer, gguf: Path, threads: int) -> Iterator[Callable[..., Any]]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+
+    def post(path: str, **body: object) -> Any:
+        with contextlib.closing(
+            http.client.HTTPConnection("127.0.0.1", port, timeout=300)
+        ) as connection:
+            connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+            return json.load(connection.getresponse())
+
+    flags = [
+        "-m",
+        gguf,
+        "--host",
+        "127.0.0.1",
+        "--port",
+        port,
+        "-t",
+        threads,
+        "-np",
+        1,
+        "--offline",
+    ]
+    command = [str(word) for word in (peer.tool("llama-server"), *flags, "-c", 1024)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            while server.poll() is None:
+                with contextlib.suppress(ConnectionError):
+                    if "tokens" in post("/tokenize", content="ready?"):
+                        break
+                time.sleep(0.1)
+            else:
+                sys.exit(f"llama-server could not load {gguf}.")
+            yield post
+        finally:
+            server.terminate()
+
+
+def theirs(post: Callable[..., Any], tokens: int) -> tuple[list[Answer], list[list[int]]]:
+    texts = [*(post("/apply-template", messages=chat)["prompt"] for chat in CHATS), TEXT]
+    ids = [post("/tokenize", content=text, add_special=True)["tokens"] for text in texts]
+    answers = []
+    for prompt in ids[:-1]:
+        reply = post("/completion", prompt=prompt, n_predict=tokens, temperature=0, n_probs=1)
+        steps = reply["completion_probabilities"]
+        answers.append(Answer(prompt, [s["id"] for s in steps], [s["logprob"] for s in steps]))
+    return answers, ids
+
+
+def ours(gguf: Path, answers: list[Answer], options: dict[str, Any]) -> Scores:
+    """Runs in a fresh process, so that its peak memory is the model's."""
+    logprobs, same_choice = [], []
+    with LLM(gguf, **options) as llm:
+        llm.infer([{"messages": CHATS[0]}], GenerationConfig(max_new_tokens=16))
+        peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+        ids = [list(llm.text.encode_chat(Chat(chat)).token_ids) for chat in CHATS]
+        ids.append(llm.text.tokenizer.encode(TEXT))
+        for answer in answers:
+            config = GenerationConfig(max_new_tokens=1, prompt_logprobs=1)
+            [out] = llm.generate([answer.prompt + answer.tokens], config)
+            logprobs += out.prompt_logprobs[len(answer.prompt) :]
+            tops = out.prompt_top_logprobs[len(answer.prompt) :]
+            same_choice += [
+                max(t, key=t.get) == n for t, n in zip(tops, answer.tokens, strict=True)
+            ]
+    backend = NativeBackend(build_model(open_checkpoint(gguf)), BackendSettings())
+    return Scores(ids, logprobs, same_choice, backend.footprint.weight_bytes, peak)
+
+
+def compare(peer: Peer, gguf: Path, full: Path, tokens: int, threads: int) -> list[str]:
+    with llama_server(peer, gguf, threads) as post:
+        answers, ids = theirs(post, tokens)
+    usual, float32 = {"threads": threads}, {"threads": threads, "dtype": "float32"}
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        mine, exact, unquantised = (
+            pool.apply(ours, (file, answers, options))
+            for file, options in ((gguf, usual), (gguf, float32), (full, float32))
+        )
+    expected = [value for answer in answers for value in answer.logprobs]
+    gaps = [
+        fmean(abs(a - b) for a, b in zip(logprobs, exact.logprobs, strict=True))
+        for logprobs in (mine.logprobs, expected, unquantised.logprobs)
+    ]
+    return [
+        f"{sum(map(len, ids)):,} same" if mine.ids == ids else "DIFFER",
+        f"{sum(mine.same_choice)} of {len(expected)}",
+        *(f"{gap:.3f}" for gap in gaps),
+        *(
+            f"{size / 1e6:,.0f}"
+            for size in (gguf.stat().st_size, mine.weight_bytes, mine.peak_bytes)
+        ),
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("llama_dir", type=Path, help="see docs/benchmarks.md")
+    parser.add_argument("--size", choices=["135M", "360M", "1.7B"], default="135M")
+    parser.add_argument("--type", nargs="+", default=TYPES)
+    parser.add_argument("--tokens", type=int, default=48, help="of each answer")
+    parser.add_argument("--threads", type=int, default=1)
+    args = parser.parse_args()
+    peer = Peer(args.llama_dir)
+    full = peer.gguf(args.size, "bf16")
+    print(
+        "| file | token ids | same next token | our error | llama.cpp's | quantisation error "
+        "| file MB | weights MB | peak MB |\n|---|--:|--:|--:|--:|--:|--:|--:|--:|"
+    )
+    for kind in args.type:
+        with tempfile.TemporaryDirectory() as folder:
+            gguf = Path(folder, f"{kind}.gguf")
+            peer.run("llama-quantize", full, gguf, kind, args.threads)
+            cells = compare(peer, gguf, full, args.tokens, args.threads)
+        print(f"| {args.size} {kind} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

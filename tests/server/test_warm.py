@@ -1,0 +1,159 @@
+"""Later turns compute only what is new, and answer as a cold server does."""
+
+import json
+
+import pytest
+
+from tests.server.support import (
+    CHAT_TOOL,
+    HELLO,
+    MESSAGES_TOOL,
+    THINKING_TEMPLATE,
+    Client,
+    call,
+    recite,
+    thought,
+)
+from warmturn.server.misses import Misses, Scope
+
+QUESTIONS = [f"What is {n} plus {n + 3}? Answer in a sentence." for n in range(10)]
+
+
+def cached(reply):
+    return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def bits(reply):
+    [choice] = reply["choices"]
+    calls = [made["function"] for made in choice["message"].get("tool_calls", ())]
+    return choice["message"]["content"], calls, choice["logprobs"]
+
+
+def converse(served, cold, follow_up, **fields):
+    """Ten turns, each of which is then sent again to an engine that has no cache."""
+    messages, turns = [{"role": "user", "content": QUESTIONS[0]}], []
+    fields |= {"logprobs": True, "top_logprobs": 5, "temperature": 0.8, "seed": 7}
+    for turn in range(10):
+        before = served.llm.stats()
+        reply = served.chat(messages, **fields, return_token_ids=True)
+        served.settle()
+        after = served.llm.stats()
+        prompt = reply["prompt_token_ids"]
+        assert after.cached_tokens - before.cached_tokens == cached(reply)
+        if turn:
+            # All that is computed is the new message, from at most a token before its text.
+            fresh = served.ok("/detokenize", {"tokens": prompt[cached(reply) + 1 :]})["prompt"]
+            rendered = served.ok("/detokenize", {"tokens": prompt})["prompt"]
+            assert len(fresh) <= len(rendered) - rendered.rindex(messages[-1]["content"])
+        turns.append((list(messages), reply))
+        message = reply["choices"][0]["message"]
+        messages += [message, follow_up(turn + 1, message)]
+    for messages, reply in turns:
+        again = cold.chat(messages, **fields)
+        assert (cached(again), bits(again)) == (0, bits(reply))
+
+
+@pytest.fixture
+def pair(serve, real_model):
+    return serve(real_model), serve(real_model, enable_prefix_caching=False)
+
+
+def test_a_ten_turn_chat_on_a_real_model(pair):
+    def follow_up(turn, _):
+        return {"role": "user", "content": QUESTIONS[turn % 10]}
+
+    converse(*pair, follow_up, max_tokens=12)
+
+
+def test_a_ten_turn_tool_loop_on_a_real_model(pair):
+    def follow_up(turn, message):
+        [made] = message["tool_calls"]
+        return {"role": "tool", "tool_call_id": made["id"], "content": f"{turn + 10}C"}
+
+    converse(*pair, follow_up, tools=[CHAT_TOOL], tool_choice="required", parallel_tool_calls=False)
+
+
+def second_turn(puppet, served, script, route="/v1/chat/completions", **fields):
+    """The text that the turn after `script` has to compute."""
+    prompts = recite(puppet, script)
+    first = served.ok(route, {"messages": HELLO, "max_tokens": 200, **fields})
+    served.settle()
+    if route == "/v1/messages":
+        result = {"type": "tool_result", "tool_use_id": first["content"][0]["id"], "content": "X"}
+        more = [
+            {"role": "assistant", "content": first["content"]},
+            {"role": "user", "content": [result]},
+        ]
+    else:
+        message = first["choices"][0]["message"]
+        kept = {key: message[key] for key in ("role", "content", "tool_calls") if key in message}
+        more = [kept, {"role": "tool" if "tool_calls" in kept else "user", "content": "X"}]
+    served.ok(route, {"messages": HELLO + more, "max_tokens": 1, **fields})
+    hit = served.ok("/stats")["turns"][0]["cached_tokens"]
+    return puppet.decode(puppet.encode(prompts[-1])[hit:])
+
+
+@pytest.mark.parametrize("case", ["tokens", "reasoning", "reasoning before a call", "arguments"])
+def test_a_reply_that_comes_back_changed_is_computed_in_idle_time(puppet, serve, case):
+    text = "the other weather"
+    script, fields = {
+        "tokens": ([token for letter in text for token in puppet.encode(letter)], {}),
+        "reasoning": (thought("Hm") + text, {}),
+        "reasoning before a call": (thought("Hm") + call(), {"tools": [CHAT_TOOL]}),
+        "arguments": (
+            call(arguments='{"city":"weather"}'),
+            {"route": "/v1/messages", "tools": [MESSAGES_TOOL]},
+        ),
+    }[case]
+    lazy = serve(chat_template=THINKING_TEMPLATE, idle_warming=False)
+    assert "weather" in second_turn(puppet, lazy, script, **fields)
+    eager = serve(chat_template=THINKING_TEMPLATE)
+    assert second_turn(puppet, eager, script, **fields).lstrip().startswith("X<|im_end|>")
+    assert eager.ok("/stats")["warmed_tokens"] > 0
+
+
+def ask(client, secret, **fields):
+    return client.chat([{"role": "user", "content": f"My code is {secret}."}], **fields)
+
+
+def test_a_miss_is_explained_only_on_request(puppet, serve, caplog):
+    recite(puppet, "Fine")
+    silent, served = serve(), serve(explain_misses=True)
+    assert ["cache_miss" in ask(silent, secret) for secret in ("1234", "1299")] == [False, False]
+
+    caplog.set_level("INFO", "warmturn.server")
+    assert ask(served, "1234")["cache_miss"]["reason"] == "new"
+    reply = ask(served, "1299")
+    miss = reply["cache_miss"]
+    assert (miss["reason"], miss["position"]) == ("diverged", cached(reply))
+    assert miss["before"].endswith("code is 12")
+    assert (miss["cached_text"][:3], miss["new_text"][:3]) == ("34.", "99.")
+    assert served.ok("/stats")["turns"][0]["miss"] == miss
+    logged = json.dumps([record.fields for record in caplog.records])
+    assert "diverged" in logged
+    assert "code is" not in logged
+
+    messages = [{"role": "user", "content": "My code is 1299."}, reply["choices"][0]["message"]]
+    assert "cache_miss" not in served.chat(messages + HELLO)
+
+
+@pytest.mark.parametrize("keys", [(), ("one", "two")])
+def test_a_report_never_crosses_salts_or_keys(puppet, serve, keys):
+    recite(puppet, "Fine")
+    url = serve(explain_misses=True, api_key=keys).url
+    one, two = Client(url, "one"), Client(url, "two")
+    ask(one, "1234")
+    assert "34." in ask(one, "1255")["cache_miss"]["cached_text"]
+    salted, foreign = ask(one, "1299", cache_salt="s"), ask(two, "1299")
+    assert (cached(salted), cached(foreign) == 0) == (0, bool(keys))
+    for seen in (salted, foreign, two.ok("/stats"), one.ok("/stats?cache_salt=s")):
+        assert "cached_text" not in json.dumps(seen)
+
+
+def test_an_eviction_is_told_from_a_change():
+    misses, scope = Misses(str), Scope("", None, None)
+    misses.remember(scope, [1, 2, 3, 4, 5])
+    assert misses.explain(scope, [1, 2, 3, 4, 5, 6], cached=4) is None
+    assert misses.explain(scope, [1, 2, 3], cached=2) is None
+    assert misses.explain(scope, [1, 2, 3, 4, 5, 6], cached=0)["reason"] == "evicted"
+    assert misses.explain(scope, [1, 2, 9], cached=2)["cached_text"] == "[3, 4, 5]"
