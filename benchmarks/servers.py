@@ -1,0 +1,80 @@
+"""Starts servers on loopback for a benchmark, and replays the coding-agent trace against them."""
+
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+AGENT_TRACE = Path(__file__).parent / "data" / "agents.jsonl.gz"  # See data/README.md.
+AGENT_CONTEXT = 5120  # Holds the trace's longest prompt and its reply.
+AGENT_CACHE_TOKENS = 32_768  # Holds every session's history, if little is wasted.
+WARMTURN = (sys.executable, "-m", "warmturn")
+START_TIMEOUT_S = 600  # A first start may download the model.
+
+
+class Running(NamedTuple):
+    url: str
+    pid: int
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def serving(*command: object) -> Iterator[Running]:
+    """Runs a command that takes --port, from when its /health answers to the end of the block."""
+    port = free_port()
+    words = [str(word) for word in (*command, "--port", port)]
+    url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + START_TIMEOUT_S
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        subprocess.Popen(words, stdout=log, stderr=log) as process,
+    ):
+        try:
+            while not _healthy(url):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    tail = Path(log.name).read_text(errors="replace")[-2000:]
+                    sys.exit(f"{' '.join(words)} did not start:\n{tail}")
+                time.sleep(0.1)
+            yield Running(url, process.pid)
+        finally:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(15)
+            process.kill()
+
+
+def _healthy(url: str) -> bool:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with direct.open(f"{url}/health", timeout=5):
+            return True
+    except OSError:
+        return False
+
+
+def replay(trace: object, url: str, output: Path, *flags: object) -> dict:
+    """The summary of `warmturn replay`. A run with a failed request is no measurement."""
+    words = [*WARMTURN, "replay", trace, "--url", url, "--output", output, "--json", *flags]
+    done = subprocess.run([str(word) for word in words], stdout=subprocess.PIPE)
+    if done.returncode or (summary := json.loads(done.stdout))["errors"]:
+        sys.exit(f"The replay against {url} failed.")
+    return summary
+
+
+def print_markdown(rows: list[dict[str, str]]) -> None:
+    """A table with a column for each key: the first holds names, and the rest figures."""
+    names = list(rows[0])
+    rule = ["---", *["--:"] * (len(names) - 1)]
+    for cells in (names, rule, *([row[name] for name in names] for row in rows)):
+        print("| " + " | ".join(cells) + " |")
