@@ -67,6 +67,7 @@ class BaseLLM:
         self.numerics = info.numerics
         self.numerics_id = info.numerics_id
         self.fingerprint = info.numerics["model"]
+        self.config_id = info.config_id
         try:
             for name, path in self.options.adapters().items():
                 self._adapters.load(name, path)

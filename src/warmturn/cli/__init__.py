@@ -1,5 +1,6 @@
 """The `warmturn` command. Each subcommand is imported only when it is used."""
 
+import io
 import os
 import signal
 import sys
@@ -25,6 +26,8 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command. Exit codes: 0 done, 1 failed, 2 bad usage or input, 130 interrupted."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack a reply's characters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         code = _run(sys.argv[1:] if arguments is None else arguments)
         sys.stdout.flush()

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 
 from rich.progress import MofNCompleteColumn
 
-from warmturn.cli.shared import _bars as bars
-from warmturn.cli.shared import stderr
+from warmturn.cli.shared import progress_bars, stderr
 from warmturn.jobs.journal import Destination
 
 if TYPE_CHECKING:
@@ -25,7 +24,7 @@ def job_progress(destination: Destination, as_json: bool) -> Iterator[Callable[[
     """A bar on a terminal; elsewhere, a line now and then."""
     latest: Summary | None = None
     start = logged = time.monotonic()
-    bar = bars(MofNCompleteColumn())
+    bar = progress_bars(MofNCompleteColumn())
     bar.disable |= destination.path is None and sys.stdout.isatty()  # The rows show it there.
     task = bar.add_task("Generating")
 
@@ -56,7 +55,8 @@ def job_progress(destination: Destination, as_json: bool) -> Iterator[Callable[[
 
 def _conclude(summary: "Summary", seconds: float, as_json: bool) -> None:
     stderr.print(
-        f"{summary.rows:,} rows, {summary.errors:,} failed. In {seconds:,.1f} s: "
+        f"{summary.rows:,} {'row' if summary.rows == 1 else 'rows'}, {summary.errors:,} failed. "
+        f"In {seconds:,.1f} s: "
         f"{summary.prompt_tokens:,} prompt tokens ({summary.cached_tokens:,} cached), "
         f"{summary.output_tokens:,} output tokens."
     )

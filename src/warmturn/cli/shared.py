@@ -25,7 +25,15 @@ if TYPE_CHECKING:
     from warmturn.api.stream import Stream
     from warmturn.engine.messages import Delta
 
-__all__ = ["DEFAULT_ENGINE", "DEFAULT_MODEL", "EngineFlags", "first_delta", "loading", "stderr"]
+__all__ = [
+    "DEFAULT_ENGINE",
+    "DEFAULT_MODEL",
+    "EngineFlags",
+    "first_delta",
+    "loading",
+    "progress_bars",
+    "stderr",
+]
 
 EngineFlags = Annotated[
     EngineOptions, Parameter(name="*", group=Group("Engine options"), consume_multiple=True)
@@ -62,7 +70,7 @@ class _LoadDisplay(LoadObserver):
 @contextmanager
 def loading(options: EngineOptions) -> Iterator[dict[str, Any]]:
     """Shows a model's start. Yields the keywords for `LLM` or `AsyncLLM`."""
-    with _bars(DownloadColumn()) as bars:
+    with progress_bars(DownloadColumn()) as bars:
         yield {**asdict(options), "observer": _LoadDisplay(bars)}
 
 
@@ -72,7 +80,7 @@ async def first_delta(stream: "Stream") -> "Delta":
         return await asyncio.wait_for(anext(stream), 1)
     if not stderr.is_terminal:
         stderr.print(f"Reading a prompt of {stream.prompt_tokens:,} tokens")
-    with _bars(MofNCompleteColumn()) as bars:
+    with progress_bars(MofNCompleteColumn()) as bars:
         task = bars.add_task("Reading the prompt", total=stream.prompt_tokens)
         while True:
             bars.update(task, completed=stream.computed_tokens)
@@ -80,7 +88,7 @@ async def first_delta(stream: "Stream") -> "Delta":
                 return await asyncio.wait_for(anext(stream), 0.2)
 
 
-def _bars(amount: ProgressColumn) -> Progress:
+def progress_bars(amount: ProgressColumn) -> Progress:
     return Progress(
         *("{task.description}", BarColumn(), amount, TimeRemainingColumn()),
         console=stderr,

@@ -41,6 +41,7 @@ class ModelInfo:
     threads: int
     numerics: dict[str, str]
     numerics_id: str
+    config_id: str  # Of config.json and generation_config.json.
 
 
 def load(
@@ -96,6 +97,7 @@ def load(
         threads=settings.threads,
         numerics=numerics,
         numerics_id=_hash([numerics, checkpoint.config]),
+        config_id=_hash([checkpoint.config, generation_config]),
     )
     context = Context(_scheduler(options, model, sizes), text, info.grammars)
     return Stepper(context, Runner(backend, options.max_loras)), info
