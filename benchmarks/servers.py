@@ -16,6 +16,7 @@ AGENT_TRACE = Path(__file__).parent / "data" / "agents.jsonl.gz"  # See data/REA
 AGENT_CONTEXT = 5120  # Holds the trace's longest prompt and its reply.
 AGENT_CACHE_TOKENS = 32_768  # Holds every session's history, if little is wasted.
 WARMTURN = (sys.executable, "-m", "warmturn")
+METRONOME = (sys.executable, Path(__file__).with_name("metronome.py"))
 START_TIMEOUT_S = 600  # A first start may download the model.
 
 
@@ -61,6 +62,14 @@ def _healthy(url: str) -> bool:
             return True
     except OSError:
         return False
+
+
+def even_trace(path: Path, requests: int, input: int, output: int, gap: float = 0) -> Path:
+    """Writes a trace of unrelated requests of one size."""
+    lengths = {"input_length": input, "output_length": output}
+    rows = (json.dumps({"timestamp_s": index * gap, **lengths}) for index in range(requests))
+    path.write_text("\n".join(rows) + "\n")
+    return path
 
 
 def replay(trace: object, url: str, output: Path, *flags: object) -> dict:

@@ -93,6 +93,12 @@ def test_chat_takes_adapters_by_path_or_name(chat, tmp_path):
     assert plain != by_path == by_name != ""
 
 
+def test_a_reply_that_the_locale_cannot_show_is_escaped(chat, puppet, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    puppet.says("Qé")
+    assert (chat(b"a\n")[0], out.buffer.getvalue()) == (0, b"Q\\xe9\n")
+
+
 def launch(**streams):
     command = [*WARMTURN, "chat", tiny_model(), "--threads", "1", "--max-new-tokens", "5"]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)

@@ -130,7 +130,7 @@ def test_only_the_needed_files_download_and_progress_adds_up(hub):
     steps = []
     checkpoint = open_checkpoint(NAME, on_progress=lambda _, *step: steps.append(step))
     size = checkpoint.download_bytes
-    steps.clear()
+    assert "tokenizer.json" in hub.downloads and not steps  # Only weights are announced.
     checkpoint.download()
 
     assert weights_among(hub.downloads) == [in_two(""), in_two("layers.1")]

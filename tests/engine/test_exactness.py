@@ -39,7 +39,9 @@ def workload(logprobs, length):
     ]
 
 
-def check_exact(model, adapters, logprobs=VOCAB_SIZE, length=12, chunks=(1, 13), **options):
+def check_exact(
+    model, adapters, logprobs=VOCAB_SIZE, length=12, chunks=(1, 13), recurrent=False, **options
+):
     """Returns the numerics that it ran with."""
     work = [item for item in workload(logprobs, length) if item[2] is None or adapters]
     prompts, configs, names = zip(*work, strict=True)
@@ -58,7 +60,9 @@ def check_exact(model, adapters, logprobs=VOCAB_SIZE, length=12, chunks=(1, 13),
         expected = [bits(output) for output in alone]
         assert llm.stats().cached_tokens == llm.stats().preemptions == 0
     with start(threads=2) as llm:
-        assert together(llm)[1].cached_tokens == 100
+        # Recurrent state is kept once two prompts have parted there, so the third is first to hit.
+        outputs = together(llm)
+        assert outputs[5].cached_tokens == 100 and (recurrent or outputs[1].cached_tokens == 100)
         for output, config in zip(together(llm), configs, strict=True):
             assert (output.cached_tokens >= 60) == (config.prompt_logprobs is None)
     for chunk in chunks:
@@ -90,7 +94,7 @@ def test_each_precision(tmp_path, watched, precision):
 @pytest.mark.parametrize("family", ["mistral", "gemma3", "qwen3_5"])
 def test_window_and_recurrent_state(tmp_path, watched, family):
     model = tiny_model(family)
-    check_exact(model, two_adapters(tmp_path, model), chunks=[13])
+    check_exact(model, two_adapters(tmp_path, model), chunks=[13], recurrent=family == "qwen3_5")
 
 
 @pytest.mark.parametrize("isa", _native.instruction_sets()[:-1])

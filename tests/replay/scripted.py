@@ -160,7 +160,8 @@ async def _play(request, steps):
     for step in steps:
         if isinstance(step, web.Response):
             return step
-        await response.prepare(request)
+        if not isinstance(steps[-1], web.Response):
+            await response.prepare(request)
         if step == "drop":
             request.transport.abort()
         elif isinstance(step, int | float):

@@ -1,5 +1,6 @@
 """`warmturn replay` against a scripted server."""
 
+import asyncio
 import json
 import signal
 import socket
@@ -12,6 +13,7 @@ import pytest
 from aiohttp import web
 
 from tests.workload.traces import chain, common_prefix, write_rows
+from warmturn.replay.sessions import ServerSessions
 from warmturn.replay.sse import EventSplitter
 
 APIS = ["generate", "completions", "chat", "llama"]
@@ -112,6 +114,7 @@ FAILURES = {
     "finish reason abort": lambda: [delta("abort", content="a"), DONE],
     "not a reply of": lambda: [b"data: <html>\n\n"],
     "idle for 0.7 s": lambda: [delta(content="a"), 60],
+    "was idle for 0.7": lambda: [60, web.Response()],
     "timed out after 1.5 s": lambda: [b": waiting\n\n", 0.05] * 1000,
 }
 
@@ -231,6 +234,19 @@ def test_a_driver_that_cannot_keep_up_says_so(server, replay, monkeypatch):
     feed = EventSplitter.feed
     monkeypatch.setattr(EventSplitter, "feed", lambda *a: time.sleep(0.3) or feed(*a))
     assert "driver is the bottleneck" in replay(chain([10, 30, 50, 70])).summary["warnings"][0]
+
+
+def test_a_request_that_leaves_late_is_reported(replay, monkeypatch):
+    begin_turn = ServerSessions.begin_turn
+
+    async def slowly(*arguments):
+        await asyncio.sleep(1.1)
+        return await begin_turn(*arguments)
+
+    monkeypatch.setattr(ServerSessions, "begin_turn", slowly)
+    run = replay(chain([10]), "--sessions")
+    assert run.rows[0]["driver_lag_s"] > 1
+    assert "late" in run.summary["warnings"][0]
 
 
 def test_the_key_is_sent_and_never_stored(server, replay):

@@ -218,3 +218,13 @@ def test_a_bad_field_is_named(puppet, serve, fields, param):
     assert (raised.value.param, raised.value.type) == (param, "invalid_request_error")
     assert raised.value.request_id.startswith("req_")
     assert "max_new_tokens" not in raised.value.message
+
+
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/completions"])
+def test_a_choice_among_texts_comes_with_each_ones_probability(serve, route):
+    body = {"messages": HELLO, "prompt": "Hello", "temperature": 0}
+    body["structured_outputs"] = {"choice": ["yes", "no"]}
+    [choice] = serve().ok(route, body)["choices"]
+    shares = choice["probabilities"]
+    assert (set(shares), sum(shares.values())) == ({"yes", "no"}, pytest.approx(1))
+    assert (choice.get("text") or choice["message"]["content"]) == max(shares, key=shares.get)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,7 +13,7 @@ from tests.engine.support import write_adapter
 from tests.server.support import HELLO, MODEL, Client, bodies, finish, recite
 from tests.tiny import tiny_model
 from warmturn.errors import ConfigError
-from warmturn.server import logs
+from warmturn.server import logs, options
 from warmturn.server.options import ServerOptions
 from warmturn.server.server import Server
 
@@ -106,7 +107,8 @@ def test_adapters_are_chosen_by_model_name_and_change_while_running(serve, tmp_p
 
 def test_the_log_is_json_and_holds_no_text(puppet, serve, monkeypatch):
     for name in ("handlers", "propagate", "level"):
-        monkeypatch.setattr(logs.logger, name, getattr(logs.logger, name))
+        for logger in (logs.logger, logging.getLogger("warmturn")):
+            monkeypatch.setattr(logger, name, getattr(logger, name))
     logs.log_to(written := io.StringIO())
     recite(puppet, "Classified reply")
     served = serve(api_key=("Classified-key",))
@@ -116,9 +118,12 @@ def test_the_log_is_json_and_holds_no_text(puppet, serve, monkeypatch):
     served.settle()
     monkeypatch.setattr(served.llm.text, "encode_chat", lambda chat: int(str(chat.messages)))
     assert served.ask(CHAT, bodies("Classified")[CHAT]).status == 500
+    puppet.logits_for = lambda context: int(puppet.decode(context))
+    assert served.ask("/generate", bodies("Classified")["/generate"]).status == 500
 
     lines = [json.loads(line) for line in written.getvalue().splitlines()]
-    assert [line["event"] for line in lines] == ["request"] * 5 + ["refused", "fault", "refused"]
+    events = [line["event"] for line in lines]
+    assert events[:9] == ["request"] * 5 + ["refused", "fault", "refused", "The engine died"]
     assert (lines[0]["route"], lines[0]["outcome"]) == (CHAT, "stop")
     assert (lines[6]["exception"], lines[6]["level"]) == ("ValueError", "error")
     assert "Classified" not in written.getvalue()
@@ -153,3 +158,36 @@ def test_draining_finishes_open_requests_and_takes_no_new_ones(puppet, serve, ti
         puppet.release()
         assert finish(held).status == status
         drained.result()
+
+
+def test_a_busy_server_groups_tokens_but_holds_neither_the_first_nor_the_last(
+    puppet, serve, monkeypatch
+):
+    monkeypatch.setattr(options, "STREAM_WRITES_PER_S", 1e-6)
+    puppet.babbles()
+    served = serve(stream_interval=3600)
+    puppet.hold()
+    connection = served.send("/v1/completions", {"prompt": "Hi", "max_tokens": 5, "stream": True})
+    response = connection.getresponse()
+    puppet.allow()
+    assert response.read1().count(b'"text":"z"') == 1
+    puppet.allow(3)
+    eventually(lambda: len(puppet.batches) == 5)
+    assert served.ok("/stats")["output_tokens"] == 4
+    assert [generation.output_tokens for generation in served.service.generations] == [1]
+    puppet.release()
+    assert response.read().count(b'"text":"z"') == 4
+    connection.close()
+
+
+def test_held_tokens_are_sent_though_no_more_come(puppet, serve, monkeypatch):
+    monkeypatch.setattr(options, "STREAM_WRITES_PER_S", 1e-6)
+    puppet.babbles()
+    served = serve(stream_interval=0.05)
+    puppet.hold()
+    connection = served.send("/v1/completions", {"prompt": "Hi", "stream": True})
+    response = connection.getresponse()
+    for _ in range(3):
+        puppet.allow()
+        assert response.read1().count(b'"text":"z"') == 1
+    connection.close()

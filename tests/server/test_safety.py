@@ -138,13 +138,21 @@ def test_no_wrong_value_in_any_field_gives_a_server_error(puppet, serve):
     valid = {
         CHAT: {
             "messages": [said, made, {"role": "tool", "tool_call_id": "1", "content": "x"}],
-            "tools": [CHAT_TOOL], "tool_choice": "auto", "stop": ["x"], "max_tokens": 2,
-            "logit_bias": {"5": 1}, "priority": 0, "chat_template_kwargs": {"a": 1}, "n": 1,
+            "tools": [CHAT_TOOL],
+            "tool_choice": "auto",
+            "stop": ["x"],
+            "max_tokens": 2,
+            "logit_bias": {"5": 1},
+            "priority": 0,
+            "chat_template_kwargs": {"a": 1},
+            "n": 1,
         },
         "/v1/completions": {"prompt": [[5]], "echo": True, "logprobs": 1, "min_tokens": 0},
         "/v1/messages": {
             "messages": [said, {**made, "content": [use]}, {**said, "content": [result]}],
-            "system": said["content"], "tools": [MESSAGES_TOOL], "max_tokens": 2,
+            "system": said["content"],
+            "tools": [MESSAGES_TOOL],
+            "max_tokens": 2,
         },
         "/v1/responses": {
             "input": [
@@ -155,7 +163,8 @@ def test_no_wrong_value_in_any_field_gives_a_server_error(puppet, serve):
             ],
             "tools": [{"type": "namespace", "name": "n", "tools": [RESPONSES_TOOL]}],
             "tool_choice": {"type": "allowed_tools", "tools": [{"type": "function", "name": "n"}]},
-            "text": {"format": {"type": "text"}}, "max_output_tokens": 2,
+            "text": {"format": {"type": "text"}},
+            "max_output_tokens": 2,
         },
         "/generate": {
             "input_ids": [5],

@@ -112,6 +112,26 @@ def test_a_reply_that_comes_back_changed_is_computed_in_idle_time(puppet, serve,
     assert eager.ok("/stats")["warmed_tokens"] > 0
 
 
+@pytest.mark.parametrize("separators", [(",", ":"), (", ", ": ")])
+def test_a_client_that_writes_arguments_anew_is_warm_too(puppet, serve, separators):
+    """OpenCode does so."""
+    prompts = recite(puppet, call(arguments='{"city" : "Paris"}'))
+    served, messages, warmed = serve(), list(HELLO), [0]
+    for turn in range(3):
+        reply = served.chat(messages, tools=[CHAT_TOOL])
+        served.settle()
+        warmed.append(served.ok("/stats")["warmed_tokens"])
+        if turn:
+            assert "Paris" not in puppet.decode(puppet.encode(prompts[-1])[cached(reply) :])
+        message = reply["choices"][0]["message"]
+        message["tool_calls"][0]["function"]["arguments"] = json.dumps(
+            {"city": "Paris"}, separators=separators
+        )
+        messages += [message, {"role": "tool", "content": "X"}]
+    # Once the client has shown its way of writing, the other is no longer computed.
+    assert warmed[2] - warmed[1] < warmed[1]
+
+
 def ask(client, secret, **fields):
     return client.chat([{"role": "user", "content": f"My code is {secret}."}], **fields)
 

@@ -1,6 +1,7 @@
 import heapq
 import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -59,6 +60,14 @@ def test_a_parent_waits_for_its_sub_agent_unless_that_was_cut(tmp_path):
     requests = read_rows(tmp_path, rows).requests
     assert starts(drive(requests, Pacing())) == [0, 2, 0, 1]
     assert starts(drive(requests[:3], Pacing())) == [0, 1, 0]
+
+
+@pytest.mark.parametrize(("think", "start"), [(1.5, 3), (5, 6)])
+def test_sub_agents_work_during_their_parents_think_time(tmp_path, think, start):
+    rows = chain([10, 30], session="parent") + chain([10, 30, 50], session="child")
+    rows[1] |= {"after": ["last"], "think_time_s": think}
+    rows[4]["request_id"] = "last"
+    assert starts(drive(read_rows(tmp_path, rows).requests, Pacing()))[1] == start
 
 
 @settings(derandomize=True, deadline=None, max_examples=100)

@@ -1,6 +1,7 @@
 """One request's deltas, for asyncio code."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Self
@@ -21,6 +22,17 @@ class Stream:
         self._id = request.id
         self._unread: deque[Delta | Failure] = deque()
         self._arrived = asyncio.Event()
+        self._held_until = 0.0
+        self._release: asyncio.TimerHandle | None = None
+
+    @property
+    def ready(self) -> bool:
+        """Whether a delta can be read without waiting."""
+        return bool(self._unread)
+
+    def hold(self, seconds: float) -> None:
+        """A waiting reader is not woken for this long, unless the request ends."""
+        self._held_until = time.monotonic() + seconds
 
     def abort(self) -> None:
         """Each open choice then ends with the reason "abort"."""
@@ -59,8 +71,17 @@ class Stream:
                 self.computed_tokens, self.cached_tokens = self.prompt_tokens, event.cached_tokens
             self.ended = isinstance(event, Failure) or event.last
             self._unread.append(event)
-            self._arrived.set()
+            if self.ended or (left := self._held_until - time.monotonic()) <= 0:
+                self._wake()
+            elif self._release is None:
+                self._release = asyncio.get_running_loop().call_later(left, self._wake)
         return self.ended
+
+    def _wake(self) -> None:
+        if self._release is not None:
+            self._release.cancel()
+            self._release = None
+        self._arrived.set()
 
 
 class Router:

@@ -5,12 +5,13 @@ from functools import partial
 
 from warmturn.checkpoints.adapter import Adapter
 from warmturn.checkpoints.base import Checkpoint
-from warmturn.checkpoints.files import Progress, Source
+from warmturn.checkpoints.files import Source
 from warmturn.checkpoints.folder import FolderCheckpoint
 from warmturn.checkpoints.gguf.checkpoint import GgufCheckpoint
 from warmturn.checkpoints.gguf.choice import choose_files
 from warmturn.checkpoints.locate import locate
 from warmturn.checkpoints.peft import read_adapter
+from warmturn.checkpoints.progress import Progress
 
 __all__ = ["Adapter", "Checkpoint", "Progress", "load_adapter", "open_checkpoint"]
 

@@ -4,7 +4,7 @@ import json
 import os
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,10 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmturn.checkpoints.hashes import file_hash
+from warmturn.checkpoints.progress import Progress
 from warmturn.errors import ModelError
-
-Progress = Callable[[str, int, int], None]
-"""Called with a label, the bytes done and the bytes in all."""
 
 Settings = TypeVar("Settings")
 

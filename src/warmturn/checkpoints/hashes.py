@@ -6,8 +6,9 @@ import json
 import os
 import re
 import time
-from collections.abc import Callable
 from pathlib import Path
+
+from warmturn.checkpoints.progress import Progress
 
 _VERSION = 1
 _CHUNK = 4 << 20
@@ -15,13 +16,11 @@ ALWAYS_HASHED_BYTES = 16 << 20
 SETTLED_NS = 2_000_000_000  # A file this fresh can change again under the same timestamp.
 
 
-def file_hash(
-    path: Path, descriptor: int, on_progress: Callable[[str, int, int], None] | None
-) -> str:
+def file_hash(path: Path, descriptor: int, on_progress: Progress | None) -> str:
     """The SHA-256 of the open file, which was opened at `path`."""
     stat = os.fstat(descriptor)
     if stat.st_size <= ALWAYS_HASHED_BYTES:
-        return _hash(path, descriptor, None)
+        return _hash(descriptor, None)
     target = path.resolve()
     identity = [stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
     note = _note_path(target)
@@ -34,7 +33,7 @@ def file_hash(
         digest, settled = target.name, True
     else:
         settled = time.time_ns() - stat.st_ctime_ns > SETTLED_NS
-        digest = _hash(path, descriptor, on_progress)
+        digest = _hash(descriptor, on_progress)
     if settled:
         with contextlib.suppress(OSError):  # A read-only home only costs time.
             note.parent.mkdir(parents=True, exist_ok=True)
@@ -55,11 +54,11 @@ def _recall(note: Path) -> tuple[list[int] | None, str]:
     return None, ""
 
 
-def _hash(path: Path, descriptor: int, on_progress: Callable[[str, int, int], None] | None) -> str:
+def _hash(descriptor: int, on_progress: Progress | None) -> str:
     digest, done, size = hashlib.sha256(), 0, os.fstat(descriptor).st_size
     while chunk := os.pread(descriptor, _CHUNK, done):
         digest.update(chunk)
         done += len(chunk)
         if on_progress:
-            on_progress(f"Hashing {path.name}", done, size)
+            on_progress("hash", done, size)
     return digest.hexdigest()

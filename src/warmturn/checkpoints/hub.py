@@ -11,10 +11,12 @@ from huggingface_hub import HfApi, constants, errors, get_session, hf_hub_downlo
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, tqdm  # type: ignore[attr-defined]
 
 from warmturn.checkpoints.cache import repository_folder
-from warmturn.checkpoints.files import File, LocalFile, Progress, Source
+from warmturn.checkpoints.files import File, LocalFile, Source
+from warmturn.checkpoints.progress import Progress
 from warmturn.errors import ModelError
 
 TIMEOUT_S = 10.0  # For listings and headers. Downloads follow HF_HUB_DOWNLOAD_TIMEOUT.
+_TEXT_FILES = (".json", ".jinja", ".txt")  # Settings and tokenizers, which come unannounced.
 
 
 class HubRepository(Source):
@@ -64,9 +66,8 @@ class HubRepository(Source):
 
     def _fetch(self, name: str, before: int, total: int) -> None:
         def report(count: int) -> None:
-            if self.on_progress:
-                done = before + min(count, self._sizes[name])
-                self.on_progress(f"Downloading {self.name}", done, total)
+            if self.on_progress and not name.endswith(_TEXT_FILES):
+                self.on_progress("download", before + min(count, self._sizes[name]), total)
 
         report(0)
         hf_hub_download(

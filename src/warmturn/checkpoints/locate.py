@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from warmturn.checkpoints.cache import cached_snapshot
-from warmturn.checkpoints.files import Folder, MissingFileError, Progress, Source
+from warmturn.checkpoints.files import Folder, MissingFileError, Source
+from warmturn.checkpoints.progress import Progress
 from warmturn.errors import ModelError
 
 Opened = TypeVar("Opened")

@@ -38,7 +38,9 @@ def chat(
     system: str | None = None,
     max_new_tokens: int | None = None,
     temperature: float | None = None,
+    top_k: int | None = None,
     top_p: float | None = None,
+    repetition_penalty: float | None = None,
     seed: int | None = None,
     adapter: str | None = None,
     chat_template: str | None = None,
@@ -57,8 +59,12 @@ def chat(
         The longest reply. By default, all the context that is left.
     temperature
         0 always takes the likeliest token. By default, the model's own setting.
+    top_k
+        Draw only from this many of the likeliest tokens.
     top_p
         Draw only from the likeliest tokens that make up this share.
+    repetition_penalty
+        Above 1, discourages tokens already in the conversation.
     seed
         Makes the replies repeatable.
     adapter
@@ -71,7 +77,12 @@ def chat(
     from warmturn import AsyncLLM, GenerationConfig
 
     config = GenerationConfig(
-        max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, seed=seed
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
     )
     with loading(engine) as keywords:
         llm = AsyncLLM(model, generation_config=config, chat_template=chat_template, **keywords)
@@ -127,7 +138,7 @@ class Session:
         with await self.llm.submit(self.prompt(line), adapter=self.adapter) as stream:
             reply = {"role": "assistant", "content": ""}
             self.messages += [{"role": "user", "content": line}, reply]
-            finish, seconds = await _show(stream, reply)
+            finish, seconds = await show_reply(stream, reply)
         rate = f", {(finish.output_tokens - 1) / seconds:.1f} a second" if seconds > 0.05 else ""
         stderr.print(
             f"{finish.output_tokens:,} tokens{rate}; "
@@ -137,7 +148,7 @@ class Session:
         )
 
 
-async def _show(stream: "Stream", reply: dict[str, str]) -> tuple["Finish", float]:
+async def show_reply(stream: "Stream", reply: dict[str, str]) -> tuple["Finish", float]:
     """Prints the reply and keeps `reply` up to date, so that an interrupted one is remembered."""
     from warmturn.text import ReasoningDelta, TextDelta
 

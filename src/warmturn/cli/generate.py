@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Group, Parameter
 
-from warmturn.cli.chat import _show as show_reply
+from warmturn.cli.chat import show_reply
 from warmturn.cli.generate_flags import PromptFlags, ReplyFlags, ServerFlags, refuse_changed
 from warmturn.cli.generate_progress import job_progress
 from warmturn.cli.shared import DEFAULT_ENGINE, DEFAULT_MODEL, EngineFlags, loading, stderr

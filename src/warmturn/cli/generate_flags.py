@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -12,6 +13,8 @@ from cyclopts import Parameter
 from warmturn.errors import InputError
 
 MAX_FILE_BYTES = 2**22
+
+_FILE_NAME = re.compile(r"[\w ./~-]*[\w-]\.[A-Za-z]\w*")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +41,8 @@ class ReplyFlags:
         Discourages tokens already in the reply.
     frequency_penalty
         Discourages tokens by how often the reply has them.
+    logit_bias
+        A JSON object of token ids, each with a number from -100 to 100 to add to its logit.
     seed
         Makes replies repeatable. Row i of an --input uses seed + i, and the default there is 0.
     n
@@ -48,6 +53,8 @@ class ReplyFlags:
         Above 0, beam search favours longer replies.
     stop
         A string that ends the reply. May be repeated.
+    stop_token_ids
+        Tokens that end the reply, besides the model's own.
     ignore_eos
         Go on past the model's end token.
     logprobs
@@ -63,6 +70,7 @@ class ReplyFlags:
     """
 
     max_new_tokens: int | None = None
+    max_length: Annotated[int | None, Parameter(show=False)] = None  # Known only to be refused.
     min_new_tokens: int | None = None
     temperature: float | None = None
     top_k: int | None = None
@@ -71,11 +79,13 @@ class ReplyFlags:
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
+    logit_bias: str | None = None
     seed: int | None = None
     n: Annotated[int | None, Parameter(name=["--n", "-n"])] = None
     num_beams: int | None = None
     length_penalty: float | None = None
     stop: Annotated[list[str] | None, Parameter(allow_leading_hyphen=True, json_list=False)] = None
+    stop_token_ids: Annotated[list[int] | None, Parameter(consume_multiple=True)] = None
     ignore_eos: Annotated[bool | None, Parameter(negative=(), negative_none=())] = None
     logprobs: int | None = None
     choices: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None
@@ -87,6 +97,17 @@ class ReplyFlags:
         """As fields of `GenerationConfig`."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         values = {name: value for name, value in values.items() if value is not None}
+        if self.max_length is not None:
+            raise InputError(
+                "--max-length is not supported. "
+                "Use --max-new-tokens, which does not count the prompt."
+            )
+        if self.logit_bias is not None:
+            biases = json_object("--logit-bias", self.logit_bias).items()
+            values["logit_bias"] = {
+                int(token) if re.fullmatch("[0-9]{1,10}", token) else token: bias
+                for token, bias in biases
+            }
         if self.choices is not None:
             if len(self.choices) == 1:
                 values["choices"] = [choice.strip() for choice in self.choices[0].split(",")]
@@ -111,7 +132,7 @@ class PromptFlags:
     adapter
         A PEFT adapter's path or hub name, a name from --lora-modules, or its name on the server.
     chat_template
-        Jinja source, a file, or the name of a built-in template, in place of the model's.
+        Jinja source, a file of it, or the name of one of the model's own templates.
     chat_template_kwargs
         A JSON object of variables for the template.
     thinking
@@ -173,6 +194,8 @@ def refuse_changed(flags: Any, case: str, *, only: Collection[str] | None = None
 
 def text_or_file(flag: str, value: str) -> str:
     if not os.path.exists(value):
+        if len(value) < 4096 and _FILE_NAME.fullmatch(value):
+            raise InputError(f"There is no file {value}. Check the path given to {flag}.")
         return value
     try:
         with Path(value).open("rb") as file:

@@ -5,6 +5,7 @@ import os
 import shlex
 import signal
 import sys
+import time
 from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Literal
@@ -31,6 +32,7 @@ def serve(
     model: str = DEFAULT_MODEL,
     *,
     role: Literal["both", "prefill", "decode"] = "both",
+    chat_template: str | None = None,
     log_level: Literal["info", "warning", "error"] = "info",
     options: ServerFlags = DEFAULT_SERVER,
     engine: EngineFlags = DEFAULT_ENGINE,
@@ -43,6 +45,8 @@ def serve(
         A hub name, a folder or a GGUF file.
     role
         The part of each request that this server computes. This version has only both.
+    chat_template
+        Replaces the model's: a Jinja file, or the name of another of its own.
     log_level
         info logs each request; warning only those that are refused.
     """
@@ -59,10 +63,10 @@ def serve(
         signal.signal(signal.SIGTERM, _terminate)
         try:
             with loading(engine) as keywords:
-                llm = AsyncLLM(model, **keywords)
+                llm = AsyncLLM(model, chat_template=chat_template, **keywords)
             _announce(server, server.serve(llm))
             while True:
-                signal.pause()
+                time.sleep(0.5)  # A signal that another thread takes would not end a pause.
         except _Terminated:
             if server.service is None:
                 server.close()

@@ -1,6 +1,7 @@
 """Scheduling and caching decisions: no I/O, no clock, no tensors."""
 
 from warmturn.core.cache import Divergence
+from warmturn.core.drafts import DraftPolicy
 from warmturn.core.limits import Limits, blocks_needed
 from warmturn.core.request import Request
 from warmturn.core.scheduler import Scheduler, Stats
@@ -11,6 +12,7 @@ __all__ = [
     "Chunk",
     "Copy",
     "Divergence",
+    "DraftPolicy",
     "Limits",
     "Request",
     "Scheduler",

@@ -64,7 +64,7 @@ def _check_progress(roster: Roster) -> None:
     for step in roster.in_flight:
         for chunk in step.chunks:
             if chunk.epoch == chunk.request.epoch:
-                flying[chunk.request] += chunk.count
+                flying[chunk.request] += chunk.count - len(chunk.guesses)
     for ticket in roster.tickets.values():
         request = ticket.request
         position = 0 if ticket.tables is None else ticket.tables.position
@@ -77,10 +77,16 @@ def _check_progress(roster: Roster) -> None:
             len(request.tokens) == request.prompt_length + len(request.output),
             "a request's tokens are its prompt and its output",
         )
+        require(
+            bool(ticket.draft and ticket.draft.scheduled)
+            == bool(ticket.tables and ticket.tables.trial),
+            "room is held for guesses only while they are being checked",
+        )
 
 
 def _check_blocks(pool: Pool, group: int, tables: Sequence[Tables]) -> None:
     held = Counter(block for each in tables for block in each.blocks[group] if block >= 0)
+    held.update(t.trial.backups[group] for t in tables if t.trial and group in t.trial.backups)
     require(held == pool.holders, "reference counts match the tables")
     cached = [block for blocks in pool.cached for block in blocks]
     require(

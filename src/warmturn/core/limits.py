@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from warmturn.core.drafts import DraftPolicy
 from warmturn.core.state import BLOCK_SIZE, FullAttention, Recurrent, SlidingWindow, StateKind
 from warmturn.errors import ConfigError
 
@@ -20,6 +21,7 @@ class Limits:
     """The budget of a step of background work, which is the most a new request waits for."""
     seconds_per_priority: float = 60.0
     """One level of priority is worth this much waiting, so that no level starves another."""
+    drafts: DraftPolicy = DraftPolicy()  # noqa: RUF009 - it is frozen.
 
     def __post_init__(self) -> None:
         for name in ("max_num_seqs", "max_num_batched_tokens", "block_size", "background_tokens"):

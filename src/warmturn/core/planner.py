@@ -12,7 +12,17 @@ from warmturn.core.tables import Tables
 class Planner:
     """Goes through running and waiting requests in one order of rank. Used once."""
 
-    __slots__ = ("admitting", "budget", "cache", "limits", "passed", "roster", "step", "written")
+    __slots__ = (
+        "admitting",
+        "budget",
+        "cache",
+        "guessing",
+        "limits",
+        "passed",
+        "roster",
+        "step",
+        "written",
+    )
 
     def __init__(self, limits: Limits, cache: Cache, roster: Roster) -> None:
         self.limits = limits
@@ -25,6 +35,7 @@ class Planner:
         self.admitting = True
         self.passed: list[Ticket] = []  # Out of the queue while those behind them are tried.
         self.written: list[Tables] = []
+        self.guessing: list[tuple[Ticket, Chunk]] = []
 
     def plan(self) -> Step:
         running, turn = self.roster.running, 0
@@ -39,15 +50,39 @@ class Planner:
                 break
         for ticket in self.passed:
             self.roster.waiting.push(ticket)
+        if self.guessing:
+            self._add_guesses()
         # Only now: a step's copies are made before its tokens are computed.
         for tables in self.written:
-            tables.publish()
+            if tables.trial is None:
+                tables.publish()
         return self.step
+
+    def _add_guesses(self) -> None:
+        """Guesses get the rows and blocks that are left, so they never hold up a known token."""
+        step = self.step
+        for ticket, chunk in self.guessing:
+            draft, tables = ticket.draft, ticket.tables
+            assert draft is not None and tables is not None
+            count = min(len(draft.tokens), self.budget)
+            if not count or not tables.stretch(chunk.start, count, step.copies):
+                ticket.draft = None
+                continue
+            chunk.guesses = draft.tokens = draft.tokens[:count]
+            draft.scheduled = True
+            chunk.count += count
+            chunk.tables = tables.snapshot()
+            step.num_guesses += count
+            self.budget -= count
+        step.num_tokens = 0
+        for chunk in step.chunks:
+            chunk.row = step.num_tokens
+            step.num_tokens += chunk.count
 
     def _advance(self, ticket: Ticket) -> None:
         tables = ticket.tables
         assert tables is not None
-        if tables.position == len(ticket.request.tokens):
+        if tables.position == len(ticket.request.tokens) or ticket.wants_token:
             return
         while not self._add_chunk(ticket, tables):
             self.admitting = False
@@ -72,6 +107,8 @@ class Planner:
         step.chunks.append(
             Chunk(request, start, count, step.num_tokens, tables.snapshot(), samples, request.epoch)
         )
+        if samples and ticket.draft:
+            self.guessing.append((ticket, step.chunks[-1]))
         step.num_tokens += count
         self.budget -= count
         request.num_in_flight += count

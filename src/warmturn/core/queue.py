@@ -1,10 +1,11 @@
 """The order in which requests are served."""
 
 import heapq
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from warmturn.core.checkpoints import Checkpoints
+from warmturn.core.drafts import Draft, Record
 from warmturn.core.request import Request
 from warmturn.core.step import Step
 from warmturn.core.tables import Tables
@@ -34,6 +35,8 @@ class Ticket:
     queued: bool = False
     wants_token: bool = False  # Its logits are out, and the caller has not appended yet.
     overtaken: int = 0
+    draft: Draft | None = None  # From when it is offered until it has been checked.
+    record: Record = field(default_factory=Record)
 
 
 class Queue:

@@ -2,8 +2,9 @@
 
 from bisect import insort
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from warmturn.core.drafts import DraftTotals
 from warmturn.core.queue import Queue, Ticket
 from warmturn.core.step import Step
 from warmturn.core.tables import Tables
@@ -15,6 +16,7 @@ class Totals:
     prompt_tokens: int = 0
     hit_tokens: int = 0
     computed_tokens: int = 0
+    drafts: DraftTotals = field(default_factory=DraftTotals)
 
 
 class Roster:
@@ -63,6 +65,6 @@ class Roster:
             ticket.tables.release()
         else:
             self.in_flight[ticket.last_step].append(ticket.tables)
-        ticket.tables = ticket.last_step = None
+        ticket.tables = ticket.last_step = ticket.draft = None
         ticket.request.num_in_flight = 0
         ticket.request.epoch += 1

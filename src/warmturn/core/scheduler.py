@@ -1,12 +1,13 @@
 """Continuous batching. Time and events come in as arguments, and decisions go out as values."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
 from warmturn.core import invariants
 from warmturn.core.cache import Cache
 from warmturn.core.checkpoints import Checkpoints
+from warmturn.core.drafts import Draft, DraftTotals
 from warmturn.core.limits import Limits, peak_blocks
 from warmturn.core.planner import Planner
 from warmturn.core.pool import BlockCounts
@@ -39,10 +40,14 @@ class Stats:
     hit_tokens: int
     computed_tokens: int
     evictions: int
+    drafts: DraftTotals
 
 
 class Scheduler:
-    """The loop is `schedule`, run the model, `commit`, then `append` each sampled token."""
+    """The loop is `schedule`, run the model, `commit`, then `append` each sampled token.
+
+    To speculate, `guess` after that. `append` then says when the next row's logits hold too.
+    """
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
@@ -136,35 +141,98 @@ class Scheduler:
         return live
 
     def _commit_chunk(self, chunk: Chunk, step: Step) -> None:
-        request, stop = chunk.request, chunk.start + chunk.count
+        request, stop = chunk.request, chunk.start + chunk.count - len(chunk.guesses)
         ticket = self._roster.tickets[request.id]
         assert ticket.tables is not None
         request.num_computed = stop
-        request.num_in_flight -= chunk.count
+        request.num_in_flight -= stop - chunk.start
         ticket.reached = max(ticket.reached, stop)
         if ticket.last_step is step:
             ticket.last_step = None
-        if self.cache.has_checkpoints:
+        if self.cache.has_checkpoints and not chunk.guesses:
             ticket.tables.slide(stop)
         if chunk.samples:
             ticket.wants_token = True
         elif stop == len(request.tokens):
             self._roster.end(ticket, "length")
 
-    def append(self, request: Request, token: int, *, stop: bool = False) -> None:
-        """Gives a request its sampled token. It ends on `stop`, or at `max_new_tokens`."""
+    def append(self, request: Request, token: int, *, stop: bool = False) -> bool:
+        """Gives a request its sampled token. It ends on `stop`, or at `max_new_tokens`.
+
+        True if the token had been guessed: the request then wants another, from the next row.
+        """
         ticket = self._wanting_token(request)
         ticket.wants_token = False
         request.tokens.append(token)
         request.output.append(token)
-        if stop or len(request.output) == request.max_new_tokens:
+        ends = stop or len(request.output) == request.max_new_tokens
+        if ticket.draft:
+            self._check_guess(ticket, ticket.draft, token, ends)
+        if ends:
             self._roster.end(ticket, "stop" if stop else "length")
         elif ticket.tables is None:
             self._roster.waiting.push(ticket)
+        return ticket.wants_token
+
+    def has_room_to_guess(self) -> bool:
+        """False while the batch is too full for any guess to pay, so drafters need not look."""
+        return self.limits.drafts.has_room(len(self._roster.running))
+
+    def draft_length(self, request: Request, match: int | None = None) -> int:
+        """How many tokens are worth guessing for a request that was just given one.
+
+        `match` is the length of the repeated text that they would continue, if no model makes them.
+        """
+        ticket = self._roster.tickets[request.id]
+        if not self._can_guess(ticket):
+            return 0
+        lag = len(request.tokens) - 1 - request.num_computed
+        length = self.limits.drafts.length(ticket.record, match, len(self._roster.running), lag)
+        if length == 0:
+            ticket.record.rest()
+        return min(length, request.max_new_tokens - len(request.output) - 1)
+
+    def guess(self, request: Request, tokens: Sequence[int], match: int | None = None) -> None:
+        """Offers the tokens that may come next. Its next step checks as many as it has room for."""
+        ticket = self._roster.tickets[request.id]
+        tokens = tokens[: request.max_new_tokens - len(request.output) - 1]
+        if tokens and self._can_guess(ticket):
+            ticket.draft = Draft(tokens, match)
+
+    def _can_guess(self, ticket: Ticket) -> bool:
+        between_steps = ticket.last_step is None and not ticket.wants_token
+        decodes = ticket.request.num_computed >= ticket.request.prompt_length
+        return ticket.tables is not None and between_steps and decodes
+
+    def _check_guess(self, ticket: Ticket, draft: Draft, token: int, ends: bool) -> None:
+        assert ticket.tables is not None
+        unchecked = draft.accepted < len(draft.tokens)
+        right = unchecked and draft.tokens[draft.accepted] == token
+        draft.accepted += right
+        if right and not ends:
+            ticket.request.num_computed = ticket.tables.position = ticket.tables.position + 1
+            ticket.wants_token = True
+        else:
+            ticket.record.learn(draft.match, draft.accepted, missed=unchecked and not right)
+            self._roster.totals.drafts.count(draft)
+            self._settle(ticket, ticket.tables)
+
+    def _settle(self, ticket: Ticket, tables: Tables) -> None:
+        ticket.draft = None
+        tables.settle()
+        ticket.request.num_computed = position = tables.position
+        ticket.reached = max(ticket.reached, position)
+        size = self.limits.block_size
+        if self.cache.enabled and position // size > tables.published // size:
+            tables.publish()
+        if self.cache.has_checkpoints:
+            tables.slide(position)
 
     def fork(self, request: Request, child_id: Hashable) -> Request:
         """A twin of a request that wants a token. They share blocks until either writes to one."""
         parent, roster = self._wanting_token(request), self._roster
+        if parent.draft and parent.tables:
+            self._settle(parent, parent.tables)
         child = replace(request, id=child_id, tokens=request.tokens.copy())
         child.prompt_length = request.prompt_length
         child.output = request.output.copy()
@@ -212,6 +280,7 @@ class Scheduler:
             hit_tokens=totals.hit_tokens,
             computed_tokens=totals.computed_tokens,
             evictions=sum(pool.evictions for pool in self.cache.pools),
+            drafts=replace(totals.drafts),
         )
 
     def check_invariants(self) -> None:

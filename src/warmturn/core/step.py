@@ -1,5 +1,6 @@
 """What the scheduler asks of the model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -22,8 +23,10 @@ class Chunk:
     count: int
     row: int  # Of its first token, among all the step's.
     tables: list[list[int]]  # One per group. It may list blocks beyond the chunk's end.
-    samples: bool  # Whether its last row decides the request's next token.
+    samples: bool  # Whether the row of its last known token decides the request's next token.
     epoch: int
+    guesses: Sequence[int] = ()
+    """The tokens of its last rows. Each such row decides a token if its guess proves right."""
 
 
 @dataclass(eq=False, slots=True)
@@ -33,8 +36,16 @@ class Step:
     copies: list[Copy] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     num_tokens: int = 0
+    num_guesses: int = 0  # Of those tokens.
 
     def token_ids(self) -> list[int]:
         """The chunks' tokens, laid end to end."""
+        if self.num_guesses:
+            return [token for chunk in self.chunks for token in _with_guesses(chunk)]
         pieces = [c.request.tokens.piece(c.start, c.start + c.count) for c in self.chunks]
         return token_ids(b"".join(pieces))
+
+
+def _with_guesses(chunk: Chunk) -> list[int]:
+    known = chunk.request.tokens.piece(chunk.start, chunk.start + chunk.count - len(chunk.guesses))
+    return [*token_ids(known), *chunk.guesses]

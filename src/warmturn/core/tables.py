@@ -1,5 +1,7 @@
 """The blocks that one running sequence holds."""
 
+from typing import NamedTuple
+
 from warmturn.core.cache import Cache
 from warmturn.core.checkpoints import Checkpoints
 from warmturn.core.index import Worth
@@ -8,10 +10,18 @@ from warmturn.core.step import Copy
 from warmturn.core.tokens import Chain
 
 
+class Trial(NamedTuple):
+    """A chunk that ends in guesses."""
+
+    start: int
+    stop: int
+    backups: dict[int, int]  # By recurrent group: a block with the state at `start`.
+
+
 class Tables:
     """One table per group, laid out as the backends read them."""
 
-    __slots__ = ("blocks", "cache", "chain", "checkpoints", "position", "published")
+    __slots__ = ("blocks", "cache", "chain", "checkpoints", "position", "published", "trial")
 
     def __init__(
         self,
@@ -28,6 +38,7 @@ class Tables:
         self.position = position  # Counts the steps in flight too.
         self.published = position
         self.blocks = blocks
+        self.trial: Trial | None = None
         for pool, table in zip(cache.pools, blocks, strict=True):
             for block in table[pool.first_block(position) :]:
                 pool.hold(block)
@@ -62,6 +73,46 @@ class Tables:
             table.extend(pool.take() for _ in range(missing))
         self.position = stop
         return True
+
+    def stretch(self, start: int, guesses: int, copies: list[Copy]) -> bool:
+        """Makes room for guesses after the chunk from `start`, or changes nothing.
+
+        `position` does not count them. Recurrent state cannot be rewound, so it is saved first.
+        """
+        stop, pools = self.position + guesses, self.cache.pools
+        length = (stop - 1) // self.cache.block_size + 1
+        missing = [
+            1 if pool.recurrent else length - len(table)
+            for pool, table in zip(pools, self.blocks, strict=True)
+        ]
+        if any(count > pool.available for count, pool in zip(missing, pools, strict=True)):
+            return False
+        self.trial = Trial(start, stop, {})
+        for group, (pool, table) in enumerate(zip(pools, self.blocks, strict=True)):
+            if pool.recurrent:
+                backup = self.trial.backups[group] = pool.take()
+                copies.append(Copy(group, table[0], backup))
+            else:
+                table.extend(pool.take() for _ in range(missing[group]))
+        return True
+
+    def settle(self) -> None:
+        """Ends a trial, once `position` has moved past the guesses that were right.
+
+        The keys and values of the others are simply written over. Recurrent state that has seen
+        one goes back to the chunk's start, and `position` with it.
+        """
+        trial, self.trial = self.trial, None
+        assert trial is not None
+        spoilt = bool(trial.backups) and self.position != trial.stop
+        if spoilt:
+            self.position = trial.start
+        length = (self.position - 1) // self.cache.block_size + 1
+        for group, (pool, table) in enumerate(zip(self.cache.pools, self.blocks, strict=True)):
+            if pool.recurrent:
+                table.insert(0 if spoilt else 1, trial.backups[group])
+            while len(table) > (1 if pool.recurrent else length):
+                pool.release(table.pop(), Worth.PASSED)
 
     def _own_copy(self, group: int, source: int, copies: list[Copy]) -> int:
         # The source need not stay held: whoever takes it next writes to it after this copy.
@@ -102,6 +153,8 @@ class Tables:
 
     def release(self) -> None:
         """Leaves every block to the cache. The last go first, and so are evicted first."""
+        if self.trial:
+            self.settle()
         if self.cache.has_checkpoints:
             self.slide(self.position)
         last = (self.position - 1) // self.cache.block_size

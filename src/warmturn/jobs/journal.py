@@ -103,6 +103,9 @@ class Journal:
         found = self._db.execute("SELECT line FROM results WHERE number = ?", (number,)).fetchone()
         return None if found is None else found[0]
 
+    def _has_ended(self) -> bool:
+        return bool(self._db.execute("SELECT 1 FROM results WHERE line IS NULL").fetchone())
+
     def _count(self, line: bytes) -> None:
         self.written += 1
         self.errors += b'"error": ' in line and "error" in json.loads(line)
@@ -113,6 +116,8 @@ class Journal:
         query = "SELECT checksum FROM results WHERE number = ?"
         for line in self._file:
             expected = self._db.execute(query, (self.written,)).fetchone()
+            if expected is None and line.strip() and self._has_ended():
+                raise InputError(f"Line {self.written + 1} of {path} was added. {_START_AGAIN}")
             # After a power cut, either file may lack its end, or have zeros there.
             if expected is None or not line.endswith(b"\n") or b"\0" in line:
                 break

@@ -30,7 +30,9 @@ class LocalRunner:
         llm, options = self._llm, self._llm.options
         names = ("backend", "dtype", "quantization", "max_model_len")
         return {
-            "model": llm.fingerprint,
+            "the model's weights": llm.fingerprint,
+            "the model's config": llm.config_id,
+            "the model's tokenizer or template": llm.text.fingerprint,
             "adapter contents": dict(sorted(llm.adapters.items())) or None,
             **{name: getattr(options, name) for name in names},
         }

@@ -141,12 +141,15 @@ def _structure(name: str, value: Any) -> Any:
 
 
 def _messages(messages: Any) -> Any:
-    """Takes ShareGPT's spelling too."""
-    if not isinstance(messages, list):
-        return messages
-    return [
-        {"role": _SHAREGPT_ROLES.get(str(each["from"]), each["from"]), "content": each.get("value")}
-        if isinstance(each, dict) and "from" in each and "role" not in each
-        else each
-        for each in messages
-    ]
+    return list(map(_message, messages)) if isinstance(messages, list) else messages
+
+
+def _message(message: Any) -> Any:
+    """Takes ShareGPT's spelling too, and a role in any case."""
+    if not isinstance(message, dict):
+        return message
+    if "from" in message and "role" not in message:
+        message = {"role": message["from"], "content": message.get("value")}
+    if isinstance(role := message.get("role"), str):
+        return message | {"role": _SHAREGPT_ROLES.get(fold(role), fold(role))}
+    return message

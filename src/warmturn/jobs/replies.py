@@ -44,6 +44,7 @@ class _Choice(Struct):
     text: Any = None
     finish_reason: Any = None
     logprobs: _Logprobs | None = None
+    probabilities: dict[str, float] | None = None  # Of `choices`, from warmturn.
 
 
 class _Details(Struct):
@@ -75,7 +76,8 @@ def read_output(value: Any, read: Callable[[str], str]) -> tuple[Output, dict[st
         "output_tokens": usage.completion_tokens,
         "cached_tokens": (usage.prompt_tokens_details or _Details()).cached_tokens,
     }
-    return Output([_choice(i, each, read) for i, each in enumerate(reply.choices)], 0), counts
+    choices = [_choice(i, each, read) for i, each in enumerate(reply.choices)]
+    return Output(choices, 0, probabilities=reply.choices[0].probabilities), counts
 
 
 def _choice(index: int, given: _Choice, read: Callable[[str], str]) -> Choice:

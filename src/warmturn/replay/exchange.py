@@ -61,9 +61,13 @@ async def perform(
     exchange: Exchange,
 ) -> None:
     """Raises RequestFailed unless a whole answer came."""
+    # A server may hold its headers back until the first token: that silence is idleness too.
+    silent = options.stream and options.stream_idle_timeout < options.request_timeout
+    deadline = asyncio.get_running_loop().time() + options.request_timeout
+    first_limit = options.stream_idle_timeout if silent else options.request_timeout
     try:
         async with (
-            asyncio.timeout(options.request_timeout),
+            asyncio.timeout(first_limit) as timeout,
             http.post(
                 url + api.path,
                 data=aiohttp.BytesPayload(body, content_type="application/json"),
@@ -72,6 +76,8 @@ async def perform(
                 trace_request_ctx=exchange,
             ) as response,
         ):
+            silent = False
+            timeout.reschedule(deadline)
             if response.status != 200:
                 raise RequestFailed(await refusal(response))
             if options.stream and response.content_type != "application/json":
@@ -81,6 +87,8 @@ async def perform(
                 closed = True
             exchange.ended = clock()
     except TimeoutError:
+        if silent:
+            raise RequestFailed(f"the stream was idle for {first_limit:g} s") from None
         raise RequestFailed(f"timed out after {options.request_timeout:g} s") from None
     except aiohttp.ClientPayloadError:
         raise RequestFailed("the stream ended early: the connection broke") from None

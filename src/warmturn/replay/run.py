@@ -26,6 +26,8 @@ from warmturn.workload.driver import Dispatch, Driver
 from warmturn.workload.sharing import Sharing
 from warmturn.workload.trace import Trace, common_block_size
 
+LATE_S = 1.0
+
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -166,6 +168,12 @@ class _Run:
     def _warnings_after(self, slowness: str | None) -> Iterator[str]:
         if slowness:
             yield slowness
+        elif late := sum((r.driver_lag_s or 0) > LATE_S for r in self._writer.records):
+            yield (
+                f"{late:,} requests left over {LATE_S:g} s late, which their latencies leave out: "
+                "the server was slow to accept connections, or the driver to send. "
+                "See driver_lag_s in the rows."
+            )
         if count := self._sender.wrong_lengths:
             yield (
                 f"{count:,} replies had another length than was asked for. "

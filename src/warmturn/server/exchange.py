@@ -171,19 +171,25 @@ class Exchange:
         clock = asyncio.get_running_loop().time
         sent_at = clock()
         while not batch.done:
+            piece = b""
             try:
                 async with asyncio.timeout_at(sent_at + options.KEEP_ALIVE_S):
                     index, delta = await batch.next()
                 piece = _feed(writer, index, delta)
+                while batch.ready and len(piece) < _PIECE_BYTES:
+                    piece += _feed(writer, *await batch.next())
             except TimeoutError:
                 piece = writer.keep_alive()
             except Exception as error:
                 if not isinstance(error, WarmturnError):
                     log_fault(error, request_id=self.caller.request_id)
-                return writer.fail(self.dialect.translate(error))
+                return piece + writer.fail(self.dialect.translate(error))
             if piece:
                 await self._send(response, piece)
                 sent_at = clock()
+                # A write costs far more than a token's share of it, and takes a core from the step.
+                pause = len(self.service.generations) / options.STREAM_WRITES_PER_S
+                batch.hold(min(pause, self.options.stream_interval))
         return writer.end()
 
     async def _send(self, response: web.StreamResponse, piece: bytes) -> None:
@@ -192,6 +198,7 @@ class Exchange:
                 await response.write(piece)
 
 
+_PIECE_BYTES = 16_384
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream",
     "Cache-Control": "no-cache",

@@ -111,6 +111,16 @@ class Batch:
     def done(self) -> bool:
         return self._unfinished == 0
 
+    @property
+    def ready(self) -> bool:
+        """Whether `next` would return without waiting."""
+        return not self._ready.empty() if self._readers else self.generations[0].stream.ready
+
+    def hold(self, seconds: float) -> None:
+        """Lets deltas gather for this long. The end of a request is never held."""
+        for generation in self.generations:
+            generation.stream.hold(seconds)
+
     async def next(self) -> tuple[int, Delta]:
         """A delta, and the index of its generation. Safe to cancel."""
         item = await self._ready.get() if self._readers else (0, await self.generations[0].next())

@@ -19,6 +19,7 @@ MAX_STORED_BYTES = 256 * 1024**2
 MAX_SESSION_TOKENS = 32_000_000  # In all sessions together.
 MAX_SESSION_TURNS = 4096
 KEEP_ALIVE_S = 10.0
+STREAM_WRITES_PER_S = 500  # Of all streams together, before their tokens are sent in groups.
 STALL_TIMEOUT_S = 120.0  # A client may take this long to send its body, or to read a piece.
 
 Images = Literal["refuse", "placeholder"]
@@ -63,6 +64,8 @@ class ServerOptions:
         The most responses kept for previous_response_id. The least recently used goes first.
     drain_timeout
         Seconds that open requests get to finish after SIGTERM.
+    stream_interval
+        The most seconds that a busy server holds a stream's tokens, to send several at once.
     incremental_streaming_output
         Stream only what is new from /generate, not the whole reply so far.
     record_trace
@@ -85,6 +88,7 @@ class ServerOptions:
     session_timeout: float = 3600
     max_stored_responses: int = 1024
     drain_timeout: float = 30
+    stream_interval: float = 0.1
     incremental_streaming_output: bool = False
     record_trace: Path | None = None
 
@@ -110,6 +114,7 @@ _MINIMUMS = {
     "session_timeout": 1,
     "max_stored_responses": 0,
     "drain_timeout": 0,
+    "stream_interval": 0,
 }
 
 

@@ -46,6 +46,7 @@ class Request:
     add_special_tokens: bool = True  # To a prompt that is plain text.
     truncate: bool = False  # Drop the oldest turns of a chat that does not fit.
     call_id_prefix: str = "call_"
+    arguments_are_text: bool = True  # So the client decides how a call's JSON is spaced.
     sent_back: Callable[[Reply], Reply] | None = None
     """A reply as it is once it has been to the client and back, if the protocol alters it."""
 

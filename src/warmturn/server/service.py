@@ -23,7 +23,7 @@ from warmturn.server.misses import Misses, Scope
 from warmturn.server.options import MAX_PROMPTS, MAX_TEXT_PER_TOKEN, MIN_TEXT_LIMIT, ServerOptions
 from warmturn.server.request import Request
 from warmturn.server.sessions import Session, Sessions, Turn
-from warmturn.server.warming import Answered, Warmer
+from warmturn.server.warming import Answered, Warmer, likely_forms
 from warmturn.text import Chat, Prompt
 from warmturn.workload.recorder import TraceRecorder
 
@@ -250,8 +250,9 @@ class Service:
         reply = request.sent_back(finish.reply) if request.sent_back else finish.reply
         call_ids = [generation.call_id(0, index) for index in range(len(reply.tool_calls))]
         remember = partial(self._misses.remember, scope) if self._misses else lambda _: None
+        forms = likely_forms(request.prompt, reply, request.arguments_are_text)
         self.warmer.add(
-            Answered(request.prompt, reply, call_ids, scope.adapter, _salt(request), remember)
+            Answered(request.prompt, forms, call_ids, scope.adapter, _salt(request), remember)
         )
 
 

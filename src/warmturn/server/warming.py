@@ -6,6 +6,7 @@ on the cache, so it is the cache that has to follow.
 """
 
 import asyncio
+import json
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -14,23 +15,46 @@ from warmturn.api.async_llm import AsyncLLM
 from warmturn.api.config import GenerationConfig
 from warmturn.errors import WarmturnError
 from warmturn.server.logs import log_fault
-from warmturn.text import Chat, Reply
+from warmturn.text import Chat, Reply, ToolCall
 
 MAX_PENDING = 64  # On a server that is never idle, the oldest are given up.
+_SPACINGS = [(",", ":"), (", ", ": ")]  # JavaScript's and Python's.
 
 
 @dataclass(frozen=True)
 class Answered:
     chat: Chat
-    reply: Reply
+    forms: list[Reply]
     call_ids: list[str]
     adapter: str | None
     cache_salt: str | None
     on_rendered: Callable[[list[int]], None]
 
-    def forms(self) -> list[Reply]:
-        """Some clients send reasoning back, and some drop it."""
-        return [self.reply, replace(self.reply, reasoning="")][: 2 if self.reply.reasoning else 1]
+
+def likely_forms(chat: Chat, reply: Reply, arguments_are_text: bool) -> list[Reply]:
+    """Some clients drop the reasoning, and some parse a call's arguments and write them anew."""
+    forms = [reply]
+    for separators in _spacings(chat) if reply.tool_calls and arguments_are_text else ():
+        calls = (ToolCall(c.name, _respaced(c.arguments, separators)) for c in reply.tool_calls)
+        forms.append(replace(reply, tool_calls=tuple(calls)))
+    forms += [replace(form, reasoning="") for form in forms]
+    return list(dict.fromkeys(forms))
+
+
+def _spacings(chat: Chat) -> list[tuple[str, str]]:
+    """Those that agree with the latest call that this client sent back, if there is one."""
+    for message in reversed(chat.messages):
+        match message:
+            case {"tool_calls": [*_, {"function": {"arguments": str(sent)}}]}:
+                return [spacing for spacing in _SPACINGS if _respaced(sent, spacing) == sent]
+    return _SPACINGS
+
+
+def _respaced(arguments: str, separators: tuple[str, str]) -> str:
+    try:
+        return json.dumps(json.loads(arguments), ensure_ascii=False, separators=separators)
+    except (ValueError, RecursionError):
+        return arguments
 
 
 class Warmer:
@@ -63,7 +87,7 @@ class Warmer:
     async def _work(self) -> None:
         while self._pending:
             answered = self._pending.popleft()
-            for reply in answered.forms():
+            for reply in answered.forms:
                 try:
                     await self._warm(answered, reply)
                 except WarmturnError:

@@ -1,5 +1,7 @@
 """Everything about one model's text, in one object that any thread may use."""
 
+import hashlib
+import json
 import os
 import re
 import threading
@@ -29,10 +31,15 @@ _BRACKETED = re.compile(r"<[^<>]+>")
 
 class TextModel:
     def __init__(
-        self, tokenizer: Tokenizer, templates: Mapping[str, str], name: str = "This model"
+        self,
+        tokenizer: Tokenizer,
+        templates: Mapping[str, str],
+        name: str = "This model",
+        fingerprint: str = "",
     ) -> None:
         """Of the `templates`, "default" is used, or "tool_use" for a chat that has tools."""
         self.tokenizer = tokenizer
+        self.fingerprint = fingerprint  # Of the tokenizer's files and the templates.
         self._name = name
         self._template_names = sorted(templates)
         dialects = {
@@ -64,7 +71,10 @@ class TextModel:
         templates = checkpoint.chat_templates()
         if chat_template is not None:
             templates = {"default": _find_template(os.fspath(chat_template), templates)}
-        return cls(Tokenizer(definition, config), templates, checkpoint.name)
+        digest = hashlib.sha256(definition.encode(errors="replace"))
+        digest.update(json.dumps([config, templates], sort_keys=True).encode())
+        tokenizer = Tokenizer(definition, config)
+        return cls(tokenizer, templates, checkpoint.name, digest.hexdigest()[:32])
 
     @property
     def has_template(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from warmturn.workload.trace import TraceRequest, prerequisites
+from warmturn.workload.trace import TraceRequest, prerequisites, previous_turns
 
 FLAT_OUT_CONCURRENCY = 32
 
@@ -34,7 +34,8 @@ class Driver:
     """Call `poll` at `next_due` and after each `finish`. Times are seconds from the run's start.
 
     A request is due at its timestamp, but never before its session's turn before (and any
-    sub-agents it waits for) has finished and its think time has passed.
+    sub-agents it waits for) has finished and its think time has passed. Sub-agents work during
+    their parent's think time, so that counts from the end of the parent's own turn.
     """
 
     def __init__(self, requests: Sequence[TraceRequest], pacing: Pacing) -> None:
@@ -42,6 +43,8 @@ class Driver:
         self._time_factor = 1 / pacing.time_scale if pacing.paced else 0.0
         self._slots = pacing.slots or len(requests)
         self._followers: dict[int, list[int]] = {}
+        self._previous = previous_turns(requests)
+        self._thinking_since: dict[int, float] = {}
         self._blockers: list[int] = []
         self._timed: list[tuple[float, int]] = []
         self._ready: list[tuple[int, float]] = []  # Due, and taken in the trace's order.
@@ -93,8 +96,11 @@ class Driver:
         self._unfinished -= 1
         for follower in self._followers.pop(index, ()):
             self._blockers[follower] -= 1
+            if self._previous[follower] == index:
+                self._thinking_since[follower] = now
             if self._blockers[follower] == 0:
                 request = self._requests[follower]
-                after_thought = now + (request.think_time_s or 0) * self._time_factor
-                due = max(request.timestamp_s * self._time_factor, after_thought)
+                thought = (request.think_time_s or 0) * self._time_factor
+                after_thought = self._thinking_since.pop(follower, now) + thought
+                due = max(request.timestamp_s * self._time_factor, after_thought, now)
                 heapq.heappush(self._timed, (due, follower))

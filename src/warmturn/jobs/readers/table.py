@@ -13,6 +13,7 @@ from warmturn.jobs.readers.source import MAX_ROW_CHARS, Row, Source
 MAX_TITLE_LINES = 30
 
 _DELIMITERS = "\t,;|"
+_FENCE = "```"
 _NO_DELIMITER = "\x1f"  # In a table of one column, a comma is text.
 
 
@@ -58,7 +59,10 @@ def table_rows(source: Source, prompts: Prompts) -> Iterator[Row]:
         names = max((_splits(line)[0][1] for line in head.split("\n")[:3]), key=len)
         raise InputError(error or f"{prompts.missing(names)} With no header, use --format text.")
     lines = source.lines()
-    if "".join(line for _, line in islice(lines, header.above)).strip(" \n" + _DELIMITERS):
+    above = "".join(line for _, line in islice(lines, header.above))
+    if _FENCE in above:  # Pasted from Markdown.
+        lines = ((number, line) for number, line in lines if line.strip() != _FENCE)
+    if above.strip(" \n" + _DELIMITERS):
         source.note(f"The header is on line {header.above + 1}. Skipping the lines above it.")
     next(lines)
     names = _distinct(header.names)

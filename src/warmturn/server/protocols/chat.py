@@ -126,7 +126,7 @@ class ChatWriter(openai.ChunkWriter):
             choice["logprobs"] = {"content": self._logprobs.pop(index), "refusal": None}
         if index in self._unsent_ids:
             choice["token_ids"] = self._unsent_ids.pop(index)
-        return choice
+        return choice | openai.probabilities(finish)
 
     def _change(self, choice: int, event: ReplyEvent) -> Json:
         if isinstance(event, TextDelta):

@@ -80,6 +80,7 @@ class CompletionWriter(openai.ChunkWriter):
             "text": (self._echo(generation) if first else "") + new_text(delta),
             "logprobs": self._logprobs(generation, delta, self._offsets[number], first),
             "finish_reason": delta.finish.reason if delta.finish else None,
+            **openai.probabilities(delta.finish),
         }
         if self.return_token_ids:
             choice["token_ids"] = delta.token_ids

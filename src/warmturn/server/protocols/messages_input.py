@@ -128,6 +128,7 @@ class MessagesFields(PromptFields, kw_only=True):
             stream=bool(self.stream),
             cache_salt=self.cache_salt,
             call_id_prefix="toolu_",
+            arguments_are_text=False,
             sent_back=_with_parsed_arguments,
         )
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from warmturn.api.config import GenerationConfig
-from warmturn.engine.messages import Delta
+from warmturn.engine.messages import Delta, Finish
 from warmturn.errors import InputError
 from warmturn.server.errors import ApiError
 from warmturn.server.exchange import DONE, Dialect, Exchange, Json, Writer, data
@@ -167,6 +167,11 @@ def token_name(text: TextModel, token_id: int) -> str:
         return raw.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+
+def probabilities(finish: Finish | None) -> Json:
+    """A field to add to a choice that was one of `structured_outputs.choice`."""
+    return {"probabilities": finish.probabilities} if finish and finish.probabilities else {}
 
 
 def finite(logprob: float) -> float:

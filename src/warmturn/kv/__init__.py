@@ -1,0 +1,1 @@
+"""Keys, values and other state outside an engine: the export format, peers and the disk."""

@@ -1,0 +1,98 @@
+"""What a router and a worker tell each other beside a client's request and its reply."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+PASS_HEADER = "x-warmturn-cluster"
+ORDERS_HEADER = "x-warmturn-orders"
+REPORT_HEADER = "x-warmturn-report"
+MARK_PREFIX = b": warmturn "
+"""A mark is a comment in an event stream: this, a `Mark` as JSON, and an empty line."""
+
+Role = Literal["both", "prefill", "decode"]
+Label = Annotated[str, Meta(max_length=256)]
+Note = Annotated[str, Meta(max_length=4096)]
+Url = Annotated[str, Meta(max_length=512)]
+Count = Annotated[int, Meta(ge=0)]
+
+
+class Orders(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    prefill: Url | None = None  # The worker that computes the prompt and hands it over.
+    pull: Url | None = None  # A worker that holds some of the prompt already.
+    reuse: bool = True  # Otherwise blocks move even if they are here.
+    keep: bool = True  # Otherwise the sequence is evicted when its reply ends.
+    session: Label | None = None  # What `Holdings` lists the turn under.
+    note: Note | None = None  # The router's own, given back in `Holdings`.
+    seed: int | None = None  # For a request that has none.
+    reply: Label | None = None  # Every id in the reply follows from it.
+    created: Count | None = None  # The reply's timestamp.
+    prompt_ids: bool = False  # Report token ids.
+    probe: bool = False  # Only say how much of the prompt is cached.
+
+
+class Report(Struct, kw_only=True):
+    """The totals of one reply."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # Not those that a prefill worker computed for it.
+    output_tokens: int = 0
+    preemptions: int = 0
+    kv_transfer_blocks: int = 0
+    kv_transfer_bytes: int = 0
+    kv_transfer_s: float = 0.0  # From connecting to the last block, so with `prefill_s`.
+    kv_disk_blocks: int = 0
+    kv_fallbacks: int = 0
+    kv_fallback: str | None = None
+    prefill_s: float = 0.0  # On the prefill worker, its queue included.
+    prompt_ids: list[int] | None = None  # These two are of the first prompt and choice.
+    output_ids: list[int] | None = None
+
+
+class Mark(Struct, kw_only=True, omit_defaults=True):
+    """What the piece of a stream before it stands for."""
+
+    ids: list[Count] = []
+    prompt: Count = 0
+    choice: Count = 0
+    done: bool = False  # That choice has ended.
+    idle: bool = False  # The piece is a keep-alive.
+    end: bool = False
+    error: int | None = None  # With `end`: the piece is an error of this HTTP status.
+    report: Report | None = None
+
+
+class Earlier(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The field `warmturn` of a request's body."""
+
+    sent: list[Mark] = []  # Of the pieces that the client has had from another worker.
+    history: list[Count] = []  # Tokens that go before the prompt, as a session's do.
+
+
+class Conversation(Struct, kw_only=True):
+    session: str
+    note: str | None
+    tokens: int
+    resident_tokens: int
+    disk_tokens: int
+    running: bool
+    idle_s: float
+
+
+class Holdings(Struct, kw_only=True):
+    """The reply to GET /kv/holdings."""
+
+    started: float
+    role: Role
+    numerics_id: str
+    block_size: int
+    bytes_per_token: int
+    capacity_tokens: int
+    used_tokens: int
+    cached_tokens: int
+    prefill_tokens_per_s: float | None
+    transfer_bytes_per_s: float | None
+    open_requests: int
+    leases: int  # Sets of blocks that transfers hold.
+    totals: dict[str, int]
+    conversations: list[Conversation]  # Least recently used first.

@@ -1,0 +1,60 @@
+"""The secret that the processes of one cluster share."""
+
+import hmac
+import os
+import secrets
+import stat
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from warmturn.errors import ConfigError
+
+SECRET_VARIABLE = "WARMTURN_CLUSTER_SECRET"
+
+
+def cluster_secret() -> str:
+    """From the environment, or else from a private file, which the first to ask makes."""
+    if (given := os.environ.get(SECRET_VARIABLE)) is not None:
+        if not given.strip():
+            raise ConfigError(f"${SECRET_VARIABLE} is empty. Give it a secret, or unset it.")
+        return given.strip()
+    path = user_folder() / "cluster-secret"
+    try:
+        if not path.exists():
+            _create(path)
+        with path.open(errors="surrogateescape") as file:
+            status, secret = os.fstat(file.fileno()), file.read(4096).strip()
+    except OSError as error:
+        raise ConfigError(
+            f"The cluster secret cannot be kept in {path}: {error.strerror}. "
+            f"Set ${SECRET_VARIABLE} to one value for the router and every worker."
+        ) from None
+    if not secret or status.st_uid != os.geteuid() or stat.S_IMODE(status.st_mode) & 0o077:
+        raise ConfigError(
+            f"{path} is empty, or open to other users. Delete it, or set ${SECRET_VARIABLE}."
+        )
+    return secret
+
+
+def cluster_pass() -> str:
+    """What a router shows to a worker. The secret itself is never sent."""
+    return proof(cluster_secret(), b"orders").hex()
+
+
+def proof(secret: str, message: bytes) -> bytes:
+    return hmac.digest(secret.encode(errors="surrogateescape"), message, "sha256")
+
+
+def user_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "warmturn"
+
+
+def _create(path: Path) -> None:
+    """Whole or not at all, and of several that start together one wins."""
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as file:
+        file.write(secrets.token_hex(32) + "\n")
+        file.flush()
+        with suppress(FileExistsError):
+            os.link(file.name, path)

@@ -1,0 +1,114 @@
+"""Which worker holds how much of which prompt: a model of each one's least-recently-used cache.
+
+A prompt is a path of segments, each a key and the position at which it ends. A key stands for a
+run of tokens and everything before it. Two prompts may take different lengths of one segment.
+"""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from itertools import islice
+
+from warmturn.routing.workers import Worker
+
+Path = Sequence[tuple[Hashable, int]]
+
+UNKNOWN_CAPACITY = 1 << 20
+
+
+class _Cache:
+    __slots__ = ("spans", "tokens")
+
+    def __init__(self) -> None:
+        self.spans: OrderedDict[Hashable, tuple[int, int]] = OrderedDict()  # Oldest first.
+        self.tokens = 0
+
+
+class PrefixIndex:
+    """A segment is always newer than those after it, so what a worker holds is a path's start."""
+
+    def __init__(self) -> None:
+        self._caches: dict[Worker, _Cache] = {}
+        self._holders: dict[Hashable, dict[Worker, None]] = {}
+
+    def tokens(self, worker: Worker) -> int:
+        return self._caches[worker].tokens if worker in self._caches else 0
+
+    def held(self, worker: Worker, path: Path) -> int:
+        cache = self._caches.get(worker)
+        if cache is None:
+            return 0
+        spans, low, high = cache.spans, 0, len(path)
+        while low < high:
+            middle = (low + high) // 2
+            if path[middle][0] in spans:
+                low = middle + 1
+            else:
+                high = middle
+        return min(path[low - 1][1], spans[path[low - 1][0]][1]) if low else 0
+
+    def holders(self, path: Path, limit: int) -> list[Worker]:
+        """Up to `limit` workers, those that hold the most first, then the latest to use it."""
+        found: dict[Worker, None] = {}
+        seen = 0
+        for key, _ in reversed(path):
+            holders = self._holders.get(key)
+            if holders is not None and len(holders) > seen:
+                seen = len(holders)
+                found.update(dict.fromkeys(islice(reversed(holders), limit)))
+                if len(found) >= limit:
+                    break
+        return list(found)[:limit]
+
+    def add(self, worker: Worker, path: Path) -> None:
+        cache = self._caches.get(worker) or self._caches.setdefault(worker, _Cache())
+        spans = cache.spans
+        for index in range(len(path) - 1, -1, -1):
+            key, end = path[index]
+            if (span := spans.get(key)) is None:
+                start = path[index - 1][1] if index else 0
+                spans[key] = start, max(start, end)
+                cache.tokens += max(0, end - start)
+                self._holders.setdefault(key, {})[worker] = None
+                continue
+            spans.move_to_end(key)
+            if end > span[1]:
+                spans[key] = span[0], end
+                cache.tokens += end - span[1]
+        excess = cache.tokens - (worker.capacity or UNKNOWN_CAPACITY)
+        while excess > 0:
+            key, (start, end) = next(iter(spans.items()))
+            excess -= self._shorten(worker, cache, key, max(start, end - excess))
+
+    def cut(self, worker: Worker, path: Path, length: int) -> None:
+        """The worker turned out to hold only `length` tokens of this path."""
+        if (cache := self._caches.get(worker)) is None:
+            return
+        for key, end in reversed(path):
+            if end <= length:
+                return
+            if key in cache.spans:
+                self._shorten(worker, cache, key, length)
+
+    def drop(self, worker: Worker) -> None:
+        if (cache := self._caches.pop(worker, None)) is not None:
+            for key in list(cache.spans):
+                self._shorten(worker, cache, key, 0)
+
+    def _shorten(self, worker: Worker, cache: _Cache, key: Hashable, length: int) -> int:
+        start, end = cache.spans[key]
+        kept = min(end, max(start, length))
+        if kept > start:
+            cache.spans[key] = start, kept
+        else:
+            del cache.spans[key], self._holders[key][worker]
+            if not self._holders[key]:
+                del self._holders[key]
+        cache.tokens -= end - kept
+        return end - kept
+
+    def check_invariants(self) -> None:
+        for worker, cache in self._caches.items():
+            assert cache.tokens == sum(end - start for start, end in cache.spans.values())
+            assert all(worker in self._holders[key] for key in cache.spans)
+        for key, holders in self._holders.items():
+            assert holders and all(key in self._caches[worker].spans for worker in holders)

@@ -1,0 +1,87 @@
+"""All that the router knows: workers, sessions, the ledger and the prefix index."""
+
+from collections import Counter, OrderedDict
+from dataclasses import dataclass
+from typing import Literal
+
+from warmturn.routing.ledger import Account
+from warmturn.routing.prefixes import Path, PrefixIndex
+from warmturn.routing.settings import RoutingSettings
+from warmturn.routing.turns import Close, Turn
+from warmturn.routing.workers import Pool, Worker
+
+
+@dataclass(eq=False, slots=True)
+class Session:
+    id: str
+    used_at: float
+    length: int | None = None  # The input and output of its last finished turn.
+    path: Path = ()  # That turn's prompt.
+    home: Worker | None = None  # Where its last turn was decoded.
+    prefill: Worker | None = None  # The last prefill worker it went through.
+    running: int = 0
+
+
+class State:
+    def __init__(self, settings: RoutingSettings) -> None:
+        self.settings = settings
+        self.accounts: dict[Worker, Account] = {}
+        self.sessions: OrderedDict[str, Session] = OrderedDict()  # Least recently used first.
+        self.prefixes = PrefixIndex()
+        self.prefillers = Pool(lambda w: (w.queued_work / w.speed.prefill_tokens_per_s, w.load))
+        self.decoders = Pool(lambda w: (w.load, w.queued_work))
+        self.counters: Counter[str] = Counter()
+        self.closes: list[Close] = []
+
+    def changed(self, worker: Worker) -> None:
+        self.prefillers.update(worker)
+        self.decoders.update(worker)
+
+    def resident(self, worker: Worker | None, session: str) -> int:
+        account = None if worker is None else self.accounts.get(worker)
+        return 0 if account is None else account.tokens(session)
+
+    def close(
+        self, worker: Worker | None, session: str, reason: Literal["evicted", "moved", "forgotten"]
+    ) -> None:
+        if worker is not None and worker in self.accounts and self.accounts[worker].drop(session):
+            self.closes.append(Close(worker, session, reason))
+
+
+class Case:
+    """One turn, as it stands to its session and to the workers. Making one changes nothing."""
+
+    def __init__(self, state: State, turn: Turn, name: str, target: Worker | None, now: float):
+        self.state, self.turn, self.name, self.target, self.now = state, turn, name, target, now
+        self.session = session = state.sessions.get(name)
+        self.home = session.home if session else None
+        self.length = turn.input_tokens + turn.output_tokens
+        self.history = 0  # The tokens it shares with its session.
+        self.first = session is None or session.length is None
+        if session and session.length is not None:
+            extends = turn.extends and turn.input_tokens > session.length
+            self.history = session.length if extends else 0
+        self.reset = not self.first and not self.history
+        self.append = turn.input_tokens - self.history
+        self._held: dict[Worker, int] = {}
+
+    def allows(self, worker: Worker) -> bool:
+        return worker.open and worker not in self.turn.avoid
+
+    @property
+    def resident(self) -> bool:
+        """Whether its home holds the history. A reply's last token is computed by the next turn."""
+        return self.history > 0 and self.state.resident(self.home, self.name) >= self.history - 1
+
+    def held(self, worker: Worker) -> int:
+        """How much of the prompt this worker is thought to have."""
+        if (held := self._held.get(worker)) is None:
+            own = min(self.history, self.state.resident(worker, self.name))
+            held = max(own, self.state.prefixes.held(worker, self.turn.path))
+            held = self._held[worker] = max(0, min(held, self.turn.input_tokens - 1))
+        return held
+
+    def holders(self, limit: int) -> list[Worker]:
+        known = (self.home, self.session.prefill) if self.session else ()
+        own = [worker for worker in known if worker and worker in self.state.accounts]
+        return own + self.state.prefixes.holders(self.turn.path, limit)

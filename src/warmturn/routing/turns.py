@@ -1,0 +1,93 @@
+"""What goes into the router, and what comes out."""
+
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from warmturn.routing.ledger import Reservation
+from warmturn.routing.prefixes import Path
+from warmturn.routing.workers import Load, Worker
+
+
+class Ask(NamedTuple):
+    """Under admission by worker: put the reply in `Turn.answers`, and route the turn again."""
+
+    worker: Worker
+    kind: Literal["load", "direct"]
+    append: int = 0
+
+
+class Verdict(NamedTuple):
+    """A worker's own answer to a `direct` question. A `Load` also answers one."""
+
+    refusal: str | None = None
+
+
+@dataclass(slots=True)
+class Turn:
+    session: str | None  # None starts a session that nothing continues.
+    input_tokens: int
+    output_tokens: int  # As many as are expected.
+    path: Path = ()
+    output_key: Hashable | None = None  # The segment that later prompts know the reply by.
+    extends: bool = True  # Whether it begins with the whole prompt of the turn before.
+    target: int | None = None  # An index into the router's workers. There is no fallback.
+    avoid: Collection[Worker] = ()  # Those that have already failed this turn.
+    answers: dict[Ask, Load | Verdict | None] = field(default_factory=dict)  # None: it failed.
+
+
+class Refusal(NamedTuple):
+    reason: Literal["full", "no-worker", "bad-target"]
+
+
+class Close(NamedTuple):
+    """A session to close on a worker. Unless it is only `forgotten`, its KV should make way."""
+
+    worker: Worker
+    session: str
+    reason: Literal["evicted", "moved", "forgotten"]
+
+
+@dataclass(eq=False, slots=True)
+class Route:
+    """How one turn runs. It must be given back to `Router.finish` or `Router.fail`."""
+
+    turn: Turn
+    session: str
+    mode: str
+    decode: Worker
+    prefill: Worker | None = None  # None: `decode` computes the prompt itself.
+    pull_from: Worker | None = None  # A peer with more of the prompt than the one that computes.
+    reuse: bool = True  # Whether only the blocks that `decode` lacks move.
+    keep_session: bool = True  # Whether the session stays on `decode`.
+    keep_kv: bool = True  # Whether its KV does, for as long as there is room.
+    keep_copy: bool = False  # Whether the session stays on `prefill` too.
+    session_reused: bool = False
+    session_reset: bool = False
+    refusal: str | None = None  # Why it did not get its first choice.
+    append: int = 0
+    expected_cached: int = 0  # On the worker that computes, after any pull.
+
+    sent_at: float = 0.0
+    work: float = 0.0
+    unqueued: bool = False  # No other prompt was ahead of it, so its time tells the speed.
+    prefill_s: float | None = None
+    computing: bool = True
+    on_decode: Reservation | None = None
+    on_prefill: Reservation | None = None
+
+    @property
+    def computer(self) -> Worker:
+        return self.prefill or self.decode
+
+
+class Outcome(NamedTuple):
+    """What the workers counted."""
+
+    input_tokens: int
+    output_tokens: int
+    cached_tokens: int | None = None  # Those that no worker computed for this turn.
+    transfer_blocks: int = 0
+    transfer_tokens: int = 0
+    transfer_s: float | None = None  # Spent moving them, without any wait for prefill.
+    transfer_failed: bool = False

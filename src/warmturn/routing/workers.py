@@ -1,0 +1,179 @@
+"""A worker as routing sees it, and sets of them that find the least busy without a scan."""
+
+import heapq
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import count
+
+from warmturn.routing.settings import Role
+
+WARMTH_HALF_LIFE_S = 120.0
+_LEARNING_RATE = 0.25
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """A worker's own report."""
+
+    running: int = 0
+    waiting: int = 0
+    usage: float = 0.0  # The share of its KV cache that requests hold.
+    prealloc: int = 0
+    transfer: int = 0
+    retracted: int = 0
+
+    @property
+    def queued(self) -> int:
+        return self.prealloc + self.transfer + self.retracted
+
+
+@dataclass(slots=True)
+class Speed:
+    """First guesses, which finished turns correct."""
+
+    prefill_tokens_per_s: float = 1000.0  # At the start of a context.
+    attention_tokens: float = 16_384.0  # The context at which a token costs twice as much.
+    transfer_tokens_per_s: float = 20_000.0
+    transfer_latency_s: float = 0.005
+    prefill_samples: int = 0
+    transfer_samples: int = 0
+
+    def work(self, held: int, length: int) -> float:
+        """What computing from `held` to `length` costs, in tokens at the start of a context."""
+        return max(1, length - held) * (1 + (held + length) / (2 * self.attention_tokens))
+
+    def transfer_s(self, tokens: int) -> float:
+        return self.transfer_latency_s + tokens / self.transfer_tokens_per_s
+
+    def saw_prefill(self, work: float, seconds: float) -> None:
+        self.prefill_samples += 1
+        rate = _blend(self.prefill_tokens_per_s, work / seconds, self.prefill_samples)
+        self.prefill_tokens_per_s = rate
+
+    def saw_transfer(self, tokens: int, seconds: float) -> None:
+        self.transfer_samples += 1
+        rate = _blend(self.transfer_tokens_per_s, tokens / seconds, self.transfer_samples)
+        self.transfer_tokens_per_s = rate
+
+
+def _blend(old: float, new: float, samples: int) -> float:
+    """Averages the time a token takes, so that one very quick sample cannot dominate."""
+    share = max(_LEARNING_RATE, 1 / samples)
+    return 1 / ((1 - share) / old + share / new)
+
+
+@dataclass(eq=False, slots=True)
+class Worker:
+    """The fields up to `speed` describe it. The router keeps the rest."""
+
+    name: str
+    role: Role = "both"
+    capacity: int | None = None  # KV tokens. An unknown capacity blocks nothing.
+    max_requests: int | None = None  # It is full with this many in flight.
+    standalone: bool = True  # Whether it can run a whole turn, whatever its role.
+    pull_group: str | None = None  # Workers of one group can fetch prefixes from each other.
+    speed: Speed = field(default_factory=Speed)
+
+    order: int = 0
+    up: bool = True
+    draining: bool = False
+    requests: int = 0  # Ours, in flight.
+    outside_requests: int = 0  # Reported by the worker, and not ours.
+    peak_requests: int = 0  # Since its last report.
+    prefills: int = 0  # Those of `requests` whose prompt it has yet to compute.
+    queued_work: float = 0.0
+    queue_moved_at: float = 0.0
+    turns: int = 0
+    _warmth: float = 0.0
+    _warmed_at: float = 0.0
+
+    @property
+    def load(self) -> int:
+        return self.requests + self.outside_requests
+
+    @property
+    def decodes(self) -> int:
+        return self.load - self.prefills
+
+    @property
+    def serving(self) -> bool:
+        return self.up and not self.draining
+
+    @property
+    def open(self) -> bool:
+        """Whether it can take a turn now."""
+        return self.serving and (self.max_requests is None or self.requests < self.max_requests)
+
+    def backlog(self, now: float) -> float:
+        """The prefill work still ahead of a new turn. The oldest prompt is partly done."""
+        done = (now - self.queue_moved_at) * self.speed.prefill_tokens_per_s
+        return self.queued_work - min(done, 0.75 * self.queued_work / max(1, self.prefills))
+
+    def warmth(self, now: float) -> float:
+        """The context it has served lately: a guide to the turns that will come back to it."""
+        return self._warmth * float(0.5 ** (max(0.0, now - self._warmed_at) / WARMTH_HALF_LIFE_S))
+
+    def warm(self, tokens: int, now: float) -> None:
+        self._warmth, self._warmed_at = self.warmth(now) + tokens, now
+
+
+class Pool:
+    """The workers that serve in one capacity. Call `update` after any change to one of them."""
+
+    def __init__(self, rank: Callable[[Worker], tuple[float, ...]]) -> None:
+        self.members: list[Worker] = []
+        self._rank = rank
+        self._heap: list[tuple[tuple[float, ...], int, Worker]] = []
+        self._stamps: dict[Worker, int] = {}
+        self._counter = count()
+        self._next = 0
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def __contains__(self, worker: Worker) -> bool:
+        return worker in self._stamps
+
+    def add(self, worker: Worker) -> None:
+        self.members.append(worker)
+        self._stamps[worker] = -1
+        self.update(worker)
+
+    def remove(self, worker: Worker) -> None:
+        if self._stamps.pop(worker, None) is not None:
+            self.members.remove(worker)
+
+    def update(self, worker: Worker) -> None:
+        if worker not in self._stamps:
+            return
+        self._stamps[worker] = stamp = next(self._counter)
+        if worker.open:
+            heapq.heappush(self._heap, (self._rank(worker), stamp, worker))
+        if len(self._heap) > 4 * len(self.members) + 16:
+            self._heap = [item for item in self._heap if self._stamps.get(item[2]) == item[1]]
+            heapq.heapify(self._heap)
+
+    def least_busy(self, limit: int, allowed: Callable[[Worker], bool]) -> list[Worker]:
+        """Open workers, the least busy first."""
+        found: list[Worker] = []
+        taken = []
+        while self._heap and len(found) < limit:
+            item = heapq.heappop(self._heap)
+            if self._stamps.get(item[2]) == item[1]:
+                taken.append(item)
+                if allowed(item[2]):
+                    found.append(item[2])
+        for item in taken:
+            heapq.heappush(self._heap, item)
+        return found
+
+    def in_turn(self) -> Iterator[Worker]:
+        """Every member, starting after the one last passed to `advance`."""
+        size = len(self.members)
+        return (self.members[(self._next + step) % size] for step in range(size))
+
+    def advance(self, worker: Worker) -> None:
+        for step, member in enumerate(self.in_turn()):
+            if member is worker:
+                self._next = (self._next + step + 1) % len(self.members)
+                return

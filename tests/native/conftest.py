@@ -1,0 +1,8 @@
+import pytest
+
+from tests.native.support import Random
+
+
+@pytest.fixture
+def random():
+    return Random()

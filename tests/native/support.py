@@ -1,0 +1,188 @@
+"""Runs a few operations on every instruction set, and compares them with plain numpy.
+
+Nothing in this folder needs torch, so it also runs under an emulator or a sanitizer.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+
+from tests.native.plain import PlainOps
+from warmturn.backends.base import MAX_LOGIT_ROWS, Span
+from warmturn.backends.native import NativeBackend, _native
+from warmturn.backends.native.memory import Arena
+from warmturn.backends.settings import BackendSettings
+from warmturn.checkpoints.tensor import ArrayTensor, Codes, Quantization
+from warmturn.core.state import BLOCK_SIZE, Recurrent, SlidingWindow
+from warmturn.models.model import Model
+from warmturn.models.weights import Matrix, Part
+
+INSTRUCTION_SETS = _native.instruction_sets()
+VOCABULARY = 97
+TABLE = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+CODE_BITS = {"q8": 8, "q4": 4, "q4_table": 4, "q4_min": 4, "q5_min": 5, "q6": 6}
+FORMATS = ["f32", "bf16", *CODE_BITS]
+FENCE_BYTES = 4096
+
+
+def bf16(values):
+    return np.asarray(values, ml_dtypes.bfloat16).astype(np.float32)
+
+
+class Coded(ArrayTensor):
+    def __init__(self, quantization, codes):
+        super().__init__("coded", quantization.decode(codes))
+        self.quantization, self._codes = quantization, codes
+
+    def read_codes(self, start, stop):
+        return self._codes.take(np.arange(self.shape[0])[start:stop])
+
+
+class Random:
+    """Weights and inputs that their formats hold exactly, so that comparisons can be tight."""
+
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def vector(self, *shape):
+        return bf16(self.rng.normal(size=shape))
+
+    def table(self, values):
+        return Matrix((Part("table", ArrayTensor("table", np.float32(values))),), min_bits=32)
+
+    def inputs(self, width):
+        """A table for `embed`. Each run of 32 is 8-bit integers up to 127, times a power of two."""
+        values = self.rng.integers(-127, 128, (VOCABULARY, width))
+        values[:, ::32] = self.rng.choice([-127, 127], values[:, ::32].shape)
+        powers = self.rng.integers(5, 8, values[:, ::32].shape).repeat(32, axis=1)
+        return self.table(values / 2.0 ** powers[:, :width])
+
+    def tensor(self, format, outputs, inputs):
+        if format not in CODE_BITS:
+            values = np.float32(self.rng.normal(size=(outputs, inputs)) / inputs**0.5)
+            return ArrayTensor("weight", bf16(values) if format == "bf16" else values)
+        quantization = Quantization(format, TABLE if format == "q4_table" else None)
+        levels, groups = 1 << CODE_BITS[format], (outputs, inputs // quantization.group)
+        codes = self.rng.integers(format == "q8", levels, (outputs, inputs), np.uint8)
+        size = 3 / inputs**0.5 / (256 if quantization.table else levels)
+        scales, minimums = np.float32(np.float16(self.rng.normal(size=(2, *groups)) * size))
+        minimums = minimums * 8 if format.endswith("_min") else None
+        return Coded(quantization, Codes(codes, scales, minimums))
+
+    def matrix(self, format, outputs, inputs, bias=False):
+        """One part for each of `outputs`."""
+        parts = [
+            Part(
+                f"part{index}",
+                self.tensor(format, count, inputs),
+                ArrayTensor("bias", self.vector(count)) if bias else None,
+            )
+            for index, count in enumerate(outputs)
+        ]
+        return Matrix(tuple(parts), min_bits=32 if format == "f32" else 4)
+
+    def tokens(self, count):
+        return self.rng.integers(VOCABULARY, size=count).tolist()
+
+
+@dataclass(frozen=True)
+class Formula:
+    function: Callable
+    states: tuple  # Here so that the model finds them.
+
+    def __call__(self, ops):
+        return self.function(ops)
+
+
+class Running:
+    """A formula on the native backend. NaN lies between its buffers, and must still lie there."""
+
+    def __init__(self, isa, formula, width, blocks, **settings):
+        self.model = Model(formula, [], lambda ops, x: x, max(width, VOCABULARY), 1 << 20)
+        self.width, self.fences, take = width, [], Arena.take
+
+        def fenced(arena, size):
+            region = take(arena, size)
+            if arena.purpose == "activations":
+                self.fences.append(take(arena, FENCE_BYTES))
+            return region
+
+        with (
+            mock.patch.dict("os.environ", WARMTURN_ISA=""),
+            mock.patch.object(_native, "instruction_sets", lambda: [isa]),
+            mock.patch.object(Arena, "take", fenced),
+        ):
+            self.backend = NativeBackend(self.model, BackendSettings(**settings))
+            self.backend.load([blocks] * len(self.model.groups))
+        assert self.backend.numerics()["kernels"].startswith(isa)
+        for fence in self.fences:
+            fence.bytes[:] = 255
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        intact = all((fence.bytes == 255).all() for fence in self.fences)
+        self.backend.close()
+        assert intact, "a kernel wrote outside its buffer"
+
+    def span(self, blocks, start, count, **more):
+        def table(kind):
+            if isinstance(kind, SlidingWindow):
+                gone = max(0, start - kind.window + 1) // BLOCK_SIZE
+                return [-1] * gone + blocks[gone:]
+            return blocks[:1] if isinstance(kind, Recurrent) else blocks
+
+        return Span(start, count, [table(kind) for kind in self.model.groups], **more)
+
+    def step(self, tokens, spans):
+        self.backend.forward(tokens, spans)
+        rows = range(len(tokens))
+        return np.concatenate(
+            [
+                self.backend.logits(rows[first : first + MAX_LOGIT_ROWS])[:, : self.width].copy()
+                for first in rows[::MAX_LOGIT_ROWS]
+            ]
+        )
+
+
+def check(function, *states, length=41, tolerance=1e-5, chunks=(1, 2, 13, 1, 5), **settings):
+    """On each instruction set, `function(ops)` is near numpy's, and has the same bits alone and
+    whole as in chunks, on three threads, beside another sequence and in blocks used before.
+
+    `tolerance` is a share of the largest value. Returns the last instruction set's result.
+    """
+    random, formula = Random(), Formula(function, states)
+    tokens, other = random.tokens(length), random.tokens(length)
+    expected = function(PlainOps(tokens, np.asarray if settings.get("dtype") == "float32" else bf16))
+    each = length // BLOCK_SIZE + 1
+    ours, theirs = random.rng.permutation(2 * each).reshape(2, each).tolist()
+    shape = (formula, expected.shape[1], 2 * each)
+    settings["max_num_batched_tokens"] = max(length, max(chunks) + 3)
+    for isa in INSTRUCTION_SETS:
+        with Running(isa, *shape, **settings) as running:
+            whole = running.step(tokens, [running.span(ours, 0, length)])
+        error = abs(whole - expected).max() / abs(expected).max()
+        assert error <= tolerance, f"{isa} is {error:.2g} from numpy"
+        with Running(isa, *shape, threads=3, **settings) as running:
+            running.step(other, [running.span(ours, 0, length)])
+            cut = in_chunks(running, (tokens, ours), (other, theirs), chunks)
+        np.testing.assert_array_equal(cut.view(np.uint32), whole.view(np.uint32), isa)
+    return whole
+
+
+def in_chunks(running, sequence, neighbour, chunks):
+    """The last chunk but one is all the middle. Every other step begins with a neighbour's rows."""
+    (tokens, blocks), (other, other_blocks) = sequence, neighbour
+    counts = [*chunks, len(tokens) - sum(chunks) - 2, 1, 1]
+    start, found = 0, []
+    for step, count in enumerate(counts):
+        lead = 0 if step % 2 or step >= len(chunks) else 3
+        spans = [running.span(other_blocks, step // 2 * 3, lead)] if lead else []
+        spans.append(running.span(blocks, start, count))
+        found.append(running.step(other[:lead] + tokens[start : start + count], spans)[lead:])
+        start += count
+    return np.concatenate(found)
