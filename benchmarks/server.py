@@ -9,52 +9,21 @@ import asyncio
 import json
 import random
 import re
-import socket
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
-import urllib.request
 from collections import Counter, defaultdict
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import aiohttp
+from servers import WARMTURN, get, serving
 
 from warmturn import LLM, GenerationConfig
 
-DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-
-def get(url):
-    with DIRECT.open(url, timeout=600) as response:
-        return response.read().decode()
-
-
-@contextmanager
-def serving(model, **options):
-    """Yields the URL of a server in a process of its own, and the path of its log."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
+def serve(program, model, **options):
     flags = [f"--{k.replace('_', '-')}={v}" for k, v in options.items() if v is not None]
-    command = [sys.executable, "-m", "warmturn", "serve", model, f"--port={port}", *flags]
-    url = f"http://127.0.0.1:{port}"
-    with (
-        tempfile.NamedTemporaryFile() as log,
-        subprocess.Popen([*command, "--enable-admin"], stderr=log) as process,
-    ):
-        try:
-            while process.poll() is None:
-                with suppress(OSError):
-                    get(f"{url}/health")
-                    break
-                time.sleep(0.2)
-            else:
-                sys.exit(Path(log.name).read_text())
-            yield url, Path(log.name)
-        finally:
-            process.terminate()
+    return serving(*program, "serve", model, "--enable-admin", *flags)
 
 
 def chats(streams):
@@ -96,7 +65,7 @@ def speed(args):
     """The three ways take turns. The first round, which fills both caches, is not counted."""
     options = {"quantization": args.quantization, "threads": args.threads}
     print("| streams | library, tokens/s | HTTP | HTTP, streamed |\n|---:|---:|---:|---:|")
-    with LLM(args.model, **options) as llm, serving(args.model, **options) as (url, _):
+    with LLM(args.model, **options) as llm, serve(WARMTURN, args.model, **options) as (url, *_):
         for streams in args.streams:
             rounds = []
             for _ in range(args.rounds + 1):
@@ -191,7 +160,7 @@ def process_figures(url):
 
 async def load(url, streams, seconds):
     connector, patient = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(sock_read=300)
-    memory = []
+    memory, open_streams = [], []
     async with aiohttp.ClientSession(
         url, connector=connector, timeout=patient, raise_for_status=True
     ) as session:
@@ -200,8 +169,10 @@ async def load(url, streams, seconds):
         for left in reversed(range(10)):
             await asyncio.sleep(run.deadline - left * seconds / 10 - time.monotonic())
             memory.append((await asyncio.to_thread(process_figures, url))[0])
+            stats = json.loads(await asyncio.to_thread(get, f"{url}/stats"))
+            open_streams.append(stats["open_requests"])
         await asyncio.wait_for(clients, 600)
-    return run, memory
+    return run, memory, statistics.median_low(open_streams)
 
 
 def settled(url):
@@ -217,9 +188,10 @@ def soak(args):
     """The cache is too small for all the streams, so that eviction and preemption take part."""
     options = {"quantization": args.quantization, "threads": args.threads, "max_model_len": 512}
     options |= {"max_num_seqs": args.streams, "kv_cache_tokens": max(512, 16 * args.streams)}
-    with serving(args.model, **options) as (url, log):
+    slowed = (sys.executable, Path(__file__).with_name("slowed.py"), args.pause)
+    with serve(slowed if args.pause else WARMTURN, args.model, **options) as (url, _, log):
         files = process_figures(url)[1]
-        run, memory = asyncio.run(load(url, args.streams, args.seconds))
+        run, memory, open_streams = asyncio.run(load(url, args.streams, args.seconds))
         stats = settled(url)
         get(f"{url}/flush_cache")
         flushed, files = settled(url), process_figures(url)[1] - files
@@ -240,6 +212,7 @@ def soak(args):
         "files left open": max(0, files),
     }
     figures = {
+        "open on the server, median": open_streams,
         "requests": len(run.outcomes),
         "completed": outcomes["completed"],
         "disconnected": outcomes["disconnected"],
@@ -267,6 +240,7 @@ def main():
     timed.add_argument("--rounds", type=int, default=5)
     long.add_argument("--streams", type=int, default=256)
     long.add_argument("--seconds", type=float, default=600)
+    long.add_argument("--pause", type=float, default=0, help="seconds of rest after each step")
     args = parser.parse_args()
     args.run(args)
 

@@ -23,6 +23,7 @@ START_TIMEOUT_S = 600  # A first start may download the model.
 class Running(NamedTuple):
     url: str
     pid: int
+    log: Path
 
 
 def free_port() -> int:
@@ -47,7 +48,7 @@ def serving(*command: object) -> Iterator[Running]:
                     tail = Path(log.name).read_text(errors="replace")[-2000:]
                     sys.exit(f"{' '.join(words)} did not start:\n{tail}")
                 time.sleep(0.1)
-            yield Running(url, process.pid)
+            yield Running(url, process.pid, Path(log.name))
         finally:
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
@@ -55,13 +56,18 @@ def serving(*command: object) -> Iterator[Running]:
             process.kill()
 
 
-def _healthy(url: str) -> bool:
+def get(url: str, timeout: float = 600) -> str:
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(url, timeout=timeout) as response:
+        return response.read().decode()
+
+
+def _healthy(url: str) -> bool:
     try:
-        with direct.open(f"{url}/health", timeout=5):
-            return True
+        get(f"{url}/health", timeout=5)
     except OSError:
         return False
+    return True
 
 
 def even_trace(path: Path, requests: int, input: int, output: int, gap: float = 0) -> Path:

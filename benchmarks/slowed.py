@@ -1,0 +1,22 @@
+"""`warmturn` with a pause after each step: a small model then holds streams open on little CPU.
+
+python benchmarks/slowed.py SECONDS serve MODEL ...
+"""
+
+import sys
+import time
+
+from warmturn.cli import main
+from warmturn.engine.stepper import Stepper
+
+pause, step = float(sys.argv.pop(1)), Stepper.step
+
+
+def slow_step(stepper: Stepper) -> object:
+    if (done := step(stepper)) is not None:
+        time.sleep(pause)
+    return done
+
+
+Stepper.step = slow_step
+sys.exit(main())
