@@ -8,21 +8,20 @@ runs from the first prompt to the last reply, and leaves out the loading of the 
 
 import argparse
 import json
+import math
 import os
 import random
-import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from itertools import product
 from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
 
 from peer import PRECISIONS, Peer, add_peer_arguments, model_name
+from servers import WARMTURN, serving
 
 from warmturn import LLM, GenerationConfig
 from warmturn.checkpoints import open_checkpoint
@@ -65,48 +64,28 @@ def warmturn_seconds(model: str, precision: str, chats: list, args: argparse.Nam
     return seconds
 
 
-def transformers_seconds(model: str, chats: list, size: int, args: argparse.Namespace) -> float:
+def transformers_seconds(
+    model: str, chats: list, size: int, dtype: str, args: argparse.Namespace
+) -> tuple[float, int]:
+    """The seconds taken and the chats answered, which --patience may keep below all."""
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     torch.set_num_threads(args.threads)
     tokenizer = AutoTokenizer.from_pretrained(model, padding_side="left")
-    network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)
+    network = AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype))
     length = {"max_new_tokens": args.new_tokens, "min_new_tokens": args.new_tokens}
     network.generate(**tokenizer(["Hello"], return_tensors="pt"), max_new_tokens=2)
-    start = time.perf_counter()
-    for at in range(0, len(chats), size):
+    start, done = time.perf_counter(), 0
+    while done < len(chats) and time.perf_counter() - start < args.patience:
         batch = tokenizer.apply_chat_template(
-            chats[at : at + size], add_generation_prompt=True, padding=True, return_tensors="pt"
+            chats[done : done + size], add_generation_prompt=True, padding=True, return_tensors="pt"
         )
         written = network.generate(**batch, **length, do_sample=False)
         replies = written[:, batch["input_ids"].shape[1] :]
         assert replies.shape[1] == args.new_tokens
-        tokenizer.batch_decode(replies)
-    return time.perf_counter() - start
-
-
-@contextmanager
-def llama_server(peer: Peer, *flags: object) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    command = [peer.tool("llama-server"), "--host", "127.0.0.1", "--port", port, *flags]
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen([str(word) for word in command], **quiet) as server:
-        try:
-            while not is_ready(url := f"http://127.0.0.1:{port}"):
-                if server.poll() is not None:
-                    sys.exit(f"This did not start: {' '.join(map(str, command))}")
-                time.sleep(0.1)
-            yield url
-        finally:
-            server.kill()
-
-
-def is_ready(url: str) -> bool:
-    with suppress(OSError), fetch(f"{url}/health"):
-        return True
-    return False
+        done += len(tokenizer.batch_decode(replies))
+    return time.perf_counter() - start, done
 
 
 def llama_seconds(
@@ -118,12 +97,13 @@ def llama_seconds(
 
     def ask(chat: list) -> dict:
         body = json.dumps({"messages": chat, **fields}).encode()
-        request = Request(f"{url}/v1/chat/completions", body, {"Content-Type": "application/json"})
-        with fetch(request) as reply:
+        url, headers = f"{server.url}/v1/chat/completions", {"Content-Type": "application/json"}
+        with fetch(Request(url, body, headers)) as reply:
             return json.load(reply)["timings"]
 
-    flags = ["-m", gguf, "-t", args.threads, "-np", slots, "-c", context, "-fa", flash]
-    with llama_server(peer, *flags) as url, ThreadPoolExecutor(slots) as pool:
+    command = [peer.tool("llama-server"), "--host", "127.0.0.1", "-m", gguf, "-t", args.threads]
+    command += ["-np", slots, "-c", context, "-fa", flash, "--no-kv-unified", "--cache-ram", 0]
+    with serving(*command) as server, ThreadPoolExecutor(slots) as pool:
         start = time.perf_counter()
         timings = list(pool.map(ask, chats))
         seconds = time.perf_counter() - start
@@ -139,22 +119,24 @@ def compare(peer: Peer, size: str, args: argparse.Namespace) -> None:
         f"\nSmolLM2-{size}, {args.threads} threads: {args.chats} chats with a system prompt of "
         f"{args.system_tokens} tokens, and {args.new_tokens} new tokens each\n"
     )
-    print("| precision | program | seconds | times warmturn's |\n|---|---|--:|--:|")
+    print("| program | chats | seconds | time a chat, against warmturn's |\n|---|--:|--:|--:|")
 
-    def row(program: str, seconds: float) -> None:
-        print(f"| {precision} | {program} | {seconds:.1f} | {seconds / ours:.2f} |", flush=True)
+    def row(program: str, seconds: float, count: int = len(chats)) -> None:
+        ratio = seconds / count / (ours / len(chats))
+        print(f"| {program} | {count} | {seconds:.1f} | {ratio:.2f} |", flush=True)
 
     for precision in args.precision:
         ours = warmturn_seconds(model, precision, chats, args)
-        row("warmturn", ours)
+        row(f"warmturn, {precision}", ours)
         if "llama-server" in args.part:
+            kind = PRECISIONS[precision].gguf_type
             for slots, flash in product(args.slots, args.flash):
                 seconds = llama_seconds(peer, peer.gguf(size, precision), chats, slots, flash, args)
-                row(f"llama-server, {slots} slots, flash attention {flash}", seconds)
+                row(f"llama-server, {kind}, {slots} slots, flash attention {flash}", seconds)
         if "transformers" in args.part and precision == "bf16":
-            for count in args.batch_size:
-                seconds = transformers_seconds(model, chats, count, args)
-                row(f"transformers, batches of {count}", seconds)
+            for count, dtype in product(args.batch_size, args.torch_dtype):
+                measured = transformers_seconds(model, chats, count, dtype, args)
+                row(f"transformers, {dtype}, batches of {count}", *measured)
 
 
 def run_job(model: str, chats: list, folder: Path, args: argparse.Namespace) -> tuple[float, int]:
@@ -162,10 +144,11 @@ def run_job(model: str, chats: list, folder: Path, args: argparse.Namespace) -> 
     rows = folder / f"{len(chats)}.jsonl"
     with rows.open("w") as file:
         file.writelines(json.dumps({"messages": chat}) + "\n" for chat in chats)
-    command = [sys.executable, "-m", "warmturn", "generate", model, "--json", "--input", rows]
+    command = [*WARMTURN, "generate", model, "--json", "--input", rows]
     command += ["--output", rows.with_suffix(".out"), "--temperature=0", "--ignore-eos"]
     command += [f"--threads={args.threads}", f"--max-new-tokens={args.job_new_tokens}"]
     command += [f"--kv-cache-tokens={args.job_cache_tokens}"]
+    command += [f"--quantization={PRECISIONS[args.precision[0]].quantization}"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as job:
         summary = json.load(job.stdout)
         usage = os.wait4(job.pid, 0)[2]
@@ -174,12 +157,12 @@ def run_job(model: str, chats: list, folder: Path, args: argparse.Namespace) -> 
 
 
 def scale(size: str, args: argparse.Namespace) -> None:
-    chats = make_chats(model_name(size), 10 * args.chats, args.system_tokens)
+    chats = make_chats(model_name(size), 10 * args.job_rows, args.system_tokens)
     with tempfile.TemporaryDirectory() as folder:
-        counts = (args.chats, len(chats))
+        counts = (args.job_rows, len(chats))
         runs = [run_job(model_name(size), chats[:count], Path(folder), args) for count in counts]
     print(
-        f"\nSmolLM2-{size}, {args.threads} threads: warmturn generate with a cache of "
+        f"\nSmolLM2-{size}, {args.precision[0]}, {args.threads} threads: a job with a cache of "
         f"{args.job_cache_tokens:,} tokens, and {args.job_new_tokens} new tokens a row\n"
     )
     print("| rows | seconds | times the first | peak memory, MB |\n|--:|--:|--:|--:|")
@@ -199,6 +182,14 @@ def main() -> None:
     parser.add_argument("--slots", type=int, nargs="+", default=[8, 16], help="of llama-server")
     parser.add_argument("--flash", nargs="+", choices=["on", "off"], default=["on", "off"])
     parser.add_argument("--batch-size", type=int, nargs="+", default=[32], help="of transformers")
+    parser.add_argument("--torch-dtype", nargs="+", default=["float32", "bfloat16"])
+    parser.add_argument(
+        "--patience",
+        type=float,
+        default=math.inf,
+        help="seconds after which transformers starts no further batch",
+    )
+    parser.add_argument("--job-rows", type=int, default=256, help="of the smaller job")
     parser.add_argument("--job-new-tokens", type=int, default=8)
     parser.add_argument("--job-cache-tokens", type=int, default=8192, help="so that it fills")
     args = parser.parse_args()

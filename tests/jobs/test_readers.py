@@ -155,6 +155,7 @@ USER = [{"role": "user", "content": "a"}]
         (None, {"instruction": "a", "input": "b"}, {"query": "a\n\nb"}),
         (None, {"conversations": [{"from": "human", "value": "a"}]}, {"messages": USER}),
         (None, {"messages": [{"role": "User ", "content": "a"}]}, {"messages": USER}),
+        (None, {"\uff50rompt": "a"}, {"query": "a"}),
         (None, {"prompt": USER}, {"messages": USER}),
         ("{a} {B b} {c.d}", {"a": "{a}", "b_b": 2, "c": {"d": [3]}}, {"query": "{a} 2 [3]"}),
         ("{{{a}}}", {"a": "x"}, {"query": "{x}"}),

@@ -45,11 +45,13 @@ def test_killed_twice_and_interrupted_it_writes_what_an_unbroken_run_does(local)
     assert sum(whole.rows[0]["probabilities"].values()) == pytest.approx(1)
 
     flags += ["--output", OUTPUT, "--resume"]
+    written = []
     for number, code in ((signal.SIGKILL, -9), (signal.SIGKILL, -9), (signal.SIGINT, 130)):
         command = [sys.executable, "-c", SIGNALLED, str(int(number)), "20", "generate"]
         done = subprocess.run([*command, tiny_model(), "--threads=1", *flags], capture_output=True)
         assert done.returncode == code and b"Traceback" not in done.stderr
-        assert 0 < len(read_lines(OUTPUT)) < 60
+        written.append(len(read_lines(OUTPUT)))
+    assert 0 < written[0] < 20 and written[1] < 40
     assert b"--resume goes on" in done.stderr
     [summary] = local(*flags, "--json", "--max-num-seqs", 3).rows
     assert (summary["resumed"], summary["done"], summary["errors"]) == (60, 90, 1)
@@ -136,7 +138,7 @@ def test_a_line_added_to_a_finished_output_is_not_thrown_away(begun):
 def test_a_journal_of_a_later_version_is_refused(begun):
     with closing(sqlite3.connect("out.jsonl.job")) as db:
         db.execute("PRAGMA user_version = 99")
-    assert "another version" in begun("--resume").err
+    assert "format version 99" in begun("--resume").err
 
 
 def test_results_wait_in_the_journal_for_their_turn(tmp_path):

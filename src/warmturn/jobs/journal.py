@@ -185,7 +185,10 @@ def _check_settings(db: sqlite3.Connection, settings: Mapping[str, Any], path: P
             raise InputError(f"The record of the job that wrote {path} is empty. {_START_AGAIN}")
         return False
     if version != VERSION:
-        raise InputError(f"{path} was begun by another version of warmturn. {_START_AGAIN}")
+        raise InputError(
+            f"The job of {path} is recorded in format version {version}, and this warmturn reads "
+            f"version {VERSION}. Upgrade warmturn. Or: {_START_AGAIN}"
+        )
     before = json.loads(db.execute("SELECT json FROM settings").fetchone()[0])
     now = json.loads(json.dumps(settings))
     changes = [

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
@@ -23,8 +24,8 @@ _WITH_ESCAPES = re.compile(r"\{\{|\}\}|" + _COLUMN)
 
 @lru_cache(maxsize=4096)
 def fold(name: str) -> str:
-    """A column's name without case, spaces or punctuation."""
-    return re.sub(r"[\W_]", "", name.casefold()) or name
+    """A column's name without case, width, spaces or punctuation."""
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold()) or name
 
 
 class Prompts:

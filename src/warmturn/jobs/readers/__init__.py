@@ -53,7 +53,7 @@ def _format_of(name: str, source: Source, prompts: Prompts) -> Format:
         return _EXTENSIONS[extension]
     if _JSON_START.match(source.head):
         return "json"
-    header = find_header(source.head, prompts)
+    header = find_header(source.head.lstrip(), prompts)
     is_table = header is not None and header.above == 0 and len(header.names) > 1
     # A line of prose has a space after its commas, and a header seldom does.
     return "csv" if header and is_table and not header.spaced else "text"
