@@ -46,6 +46,15 @@ class Backend(Protocol):
 
     def copy_block(self, group: int, source: int, target: int) -> None: ...
 
+    def export_block(self, group: int, block: int, stop: int) -> NDArray[np.uint8]:
+        """A copy, as `portable.BlockFormat` lays it out, of a block that reaches to `stop`.
+
+        It has what every `forward` so far has written.
+        """
+
+    def import_block(self, group: int, block: int, stop: int, data: NDArray[np.uint8]) -> None:
+        """Fills a block with what `export_block` gave. `ValueError` if its size is wrong."""
+
     def forward(self, tokens: Sequence[int], spans: Sequence[Span]) -> None:
         """Runs the layers over the spans' tokens, laid end to end.
 

@@ -9,6 +9,7 @@ from warmturn.backends.base import MAX_LOGIT_ROWS, NO_ADAPTER, Footprint, Span
 from warmturn.backends.native import _native
 from warmturn.backends.native.adapters import Adapters
 from warmturn.backends.native.cache import States
+from warmturn.backends.native.export import copy_in, copy_out
 from warmturn.backends.native.isa import choose_isa
 from warmturn.backends.native.layout import Format
 from warmturn.backends.native.memory import Arena, Region
@@ -16,6 +17,7 @@ from warmturn.backends.native.operations import Gather
 from warmturn.backends.native.ops import NativeOps
 from warmturn.backends.native.program import Program
 from warmturn.backends.native.weights import Weights
+from warmturn.backends.portable import BlockFormat, Bytes
 from warmturn.backends.settings import BackendSettings
 from warmturn.checkpoints.adapter import Adapter
 from warmturn.errors import ConfigError
@@ -35,6 +37,7 @@ class NativeBackend:
         self._states = States(
             model.groups, Format.f32 if settings.dtype == "float32" else Format.bf16
         )
+        self._portable = BlockFormat(model, 4 if settings.dtype == "float32" else 2)
         self._adapters = Adapters(settings, self._isa, self._work)
         self._groups = list(self._states.groups.values())
         self._pool = _native.Pool(settings.threads)
@@ -105,6 +108,16 @@ class NativeBackend:
 
     def copy_block(self, group: int, source: int, target: int) -> None:
         self._groups[group].copy_block(source, target)
+
+    def export_block(self, group: int, block: int, stop: int) -> Bytes:
+        data = self._portable.empty(group, stop)
+        for state, array in self._portable.arrays(group, stop, data).items():
+            copy_out(state, self._states.memory(state, block), stop, array)
+        return data
+
+    def import_block(self, group: int, block: int, stop: int, data: Bytes) -> None:
+        for state, array in self._portable.arrays(group, stop, data).items():
+            copy_in(state, self._states.memory(state, block), stop, array)
 
     def forward(self, tokens: Sequence[int], spans: Sequence[Span]) -> None:
         self._spans = spans

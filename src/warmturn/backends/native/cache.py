@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from warmturn.backends.native.layout import PANEL, Argument, Format, count_chunks
 from warmturn.backends.native.memory import Arena, round_up
+from warmturn.backends.portable import Bytes
 from warmturn.core.state import BLOCK_SIZE, Recurrent, SlidingWindow, StateKind
 from warmturn.models.ops import KVLayer, State
 
@@ -93,6 +94,11 @@ class States:
             group = self.groups[state.kind]
             self._rooms[state] = Room(group, group.take(size))
         return self._rooms[state]
+
+    def memory(self, state: State, block: int) -> Bytes:
+        """A block, from the state's room on."""
+        group, offset = self._rooms[state].group, self._rooms[state].offset
+        return group.arena.bytes.reshape(-1, group.block_bytes)[block, offset:]
 
     def cache(self, layer: KVLayer) -> Cache:
         squares = 2 * layer.heads * count_chunks(layer.head_dim) * (BLOCK_SIZE // PANEL)
