@@ -3,9 +3,10 @@
 from warmturn.routing import admission, estimate, modes
 from warmturn.routing.ledger import Holding
 from warmturn.routing.mechanisms import Plan, has_copy
+from warmturn.routing.policies import own_worker
 from warmturn.routing.state import Case, Session, State
 from warmturn.routing.turns import Route
-from warmturn.routing.workers import Worker
+from warmturn.routing.workers import Pool, Worker
 
 _SEEDS = (modes.FIRST.seed, modes.SMALL.seed, modes.LARGE.seed)
 
@@ -14,7 +15,7 @@ def book(case: Case, plan: Plan) -> Route:
     state, turn, now, settings = case.state, case.turn, case.now, case.state.settings
     reuse = settings.mechanism != "pd-disaggregation" or settings.decode_reuse
     way = estimate.start(case, plan.prefill or plan.decode)
-    stays = plan.keep_session and case.home is plan.decode and plan.prefill is None
+    stays = case.history > 0 and case.home is plan.decode and state.resident(case.home, case.name)
     route = Route(
         turn,
         case.name,
@@ -25,7 +26,7 @@ def book(case: Case, plan: Plan) -> Route:
         reuse=reuse,
         keep_session=plan.keep_session,
         keep_kv=plan.keep_session or plan.mode in (modes.DISAGGREGATED, modes.NO_PREFILL_WORKER),
-        session_reused=stays and case.history > 0 and plan.mode in (modes.COLO, modes.DIRECT),
+        session_reused=bool(stays) and plan.mode in (modes.COLO, modes.DIRECT),
         session_reset=case.reset,
         refusal=plan.refusal,
         append=case.append,
@@ -37,6 +38,10 @@ def book(case: Case, plan: Plan) -> Route:
         backed = has_copy(case, holding.session)
         state.counters["evictions_with_copy" if backed else "evictions_without_copy"] += 1
         state.close(plan.decode, holding.session, "evicted")
+    own = {
+        pool: own_worker(case, pool) if settings.policy == "sticky" else None
+        for pool in (state.decoders, state.prefillers)
+    }
     session = _move(case, route)
     account = state.accounts[route.decode]
     route.on_decode = account.reserve(case.name if plan.keep_session else None, case.length, now)
@@ -44,7 +49,7 @@ def book(case: Case, plan: Plan) -> Route:
         _book_prefill(case, route, route.prefill)
     if settings.mechanism != "kvcache-centric":
         _trim(state, route.decode)
-    _occupy(case, route)
+    _occupy(case, route, own)
     session.running += 1
     return route
 
@@ -55,7 +60,8 @@ def _move(case: Case, route: Route) -> Session:
     session = case.session or state.sessions.setdefault(name, Session(name, case.now))
     state.sessions.move_to_end(name)
     if session.home is not route.decode or not route.keep_session:
-        state.counters["session_moves"] += session.home not in (None, route.decode)
+        moved = session.home is not route.decode and state.resident(session.home, name) > 0
+        state.counters["session_moves"] += moved
         state.close(session.home, name, "moved")
     if route.prefill is not None and session.prefill is not route.prefill:
         if session.prefill is not route.decode:
@@ -68,7 +74,7 @@ def _move(case: Case, route: Route) -> Session:
                 account.resize(holding, 0)  # This turn takes its place.
             else:
                 state.close(worker, name, "forgotten")
-    session.home, session.used_at = route.decode, case.now
+    session.home, session.used_at, session.closing = route.decode, case.now, False
     return session
 
 
@@ -110,7 +116,7 @@ def _trim(state: State, worker: Worker) -> None:
         state.close(worker, holding.session, "forgotten")
 
 
-def _occupy(case: Case, route: Route) -> None:
+def _occupy(case: Case, route: Route, own: dict[Pool, Worker | None]) -> None:
     state, turn, computer = case.state, case.turn, route.computer
     route.work = computer.speed.work(route.expected_cached, turn.input_tokens)
     route.unqueued = not computer.prefills
@@ -121,14 +127,12 @@ def _occupy(case: Case, route: Route) -> None:
     for worker, pool in ((route.decode, state.decoders), (route.prefill, state.prefillers)):
         if worker is None:
             continue
-        if state.settings.policy == "round-robin" or (
-            state.settings.policy == "sticky" and case.session is None
-        ):
+        if route.mode != modes.DIRECT and worker is not own[pool]:
             pool.advance(worker)
         worker.requests += 1
         worker.turns += 1
         worker.peak_requests = max(worker.peak_requests, worker.requests)
         worker.warm(case.length, case.now)
         if worker is route.prefill or route.keep_kv:
-            state.prefixes.add(worker, turn.path)  # Now, so that its siblings follow it.
+            state.prefixes.add(worker, turn.path, case.name)  # Now, so that siblings follow it.
         state.changed(worker)

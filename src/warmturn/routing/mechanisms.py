@@ -77,7 +77,11 @@ def _kvcache_centric(case: Case, decoders: list[Worker]) -> Plan | None:
     estimating = settings.rule == "estimate"
     small = case.history > 0 and case.append <= settings.direct_append_tokens
     refusal = None
-    if home is not None and _can_stay(case, home) and (_quicker(case, home) if estimating else small):
+    if (
+        home is not None
+        and _can_stay(case, home)
+        and (_quicker(case, home) if estimating else small)
+    ):
         refusal, evict = _admit_direct(case, home)
         if refusal is None:
             return Plan(modes.DIRECT, home, evict=evict)
@@ -91,8 +95,8 @@ def _kvcache_centric(case: Case, decoders: list[Worker]) -> Plan | None:
         if reason is not None:
             refusals.append(reason)
             continue
-        if estimating and not case.first and decode.standalone and _quicker(case, decode):
-            return Plan(modes.DIRECT_REBUILD, decode, evict=evict, refusal=refusal)
+        if estimating and decode.standalone and _quicker(case, decode):
+            return Plan(modes.DIRECT_SEED, decode, evict=evict, refusal=refusal)
         backed = sum(has_copy(case, holding.session) for holding in evict)
         mode = kind.after_evicting(backed, len(evict) - backed)
         return _through_prefill(case, Plan(mode, decode, evict=evict, refusal=refusal))
@@ -103,14 +107,15 @@ def _kvcache_centric(case: Case, decoders: list[Worker]) -> Plan | None:
 def _can_stay(case: Case, home: Worker) -> bool:
     decoders = case.state.decoders
     elsewhere = case.target not in (None, home) and case.target in decoders
-    return case.resident and home in decoders and case.allows(home) and not elsewhere
+    able = home in decoders and case.allows(home) and (home.standalone or case.turn.appendable)
+    return case.resident and able and not elsewhere
 
 
 def _quicker(case: Case, decode: Worker) -> bool:
     """Whether the decode worker had better compute the prompt itself."""
     prefill = _prefiller(case, decode)
-    if prefill is None:
-        return True
+    if prefill is None or case.target is prefill:
+        return prefill is None
     return estimate.delay(case, decode, None) <= estimate.delay(case, decode, prefill)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 COLO = "pd-colo-direct-session"
 DISAGGREGATED = "pd-disaggregation-router"
 DIRECT = "kvcache-direct-to-d-session"
-DIRECT_REBUILD = "kvcache-direct-to-d-rebuild"  # Only the estimating rule chooses this.
+DIRECT_SEED = "kvcache-direct-to-d-seed"  # Only the estimating rule chooses this.
 DIRECT_REFUSED = "pd-router-fallback-d-backpressure"
 NO_PREFILL_WORKER = "pd-router-fallback-no-prefill-worker"
 NO_DECODE_WORKER = "pd-router-fallback-no-decode-worker"
@@ -58,7 +58,7 @@ LARGE = Seeding(
 )
 
 ALL = frozenset(
-    {COLO, DISAGGREGATED, DIRECT, DIRECT_REBUILD, NO_PREFILL_WORKER, NO_DECODE_WORKER}
+    {COLO, DISAGGREGATED, DIRECT, DIRECT_SEED, NO_PREFILL_WORKER, NO_DECODE_WORKER}
     | {*FIRST, *SMALL, *LARGE}
     | {kind.after_evicting(b, u) for kind in (SMALL, LARGE) for b in (0, 1) for u in (0, 1)}
 )

@@ -22,11 +22,16 @@ def least_loaded(case: Case, pool: Pool, allowed: Allowed, computes: bool) -> li
 
 def sticky(case: Case, pool: Pool, allowed: Allowed, computes: bool) -> list[Worker]:
     """New sessions are dealt out in turn."""
-    if case.session is not None:
-        own = case.session.prefill if pool is case.state.prefillers else case.session.home
-        if own is not None and own in pool and allowed(own):
-            return [own]
+    own = own_worker(case, pool)
+    if own is not None and own in pool and allowed(own):
+        return [own]
     return round_robin(case, pool, allowed, computes)
+
+
+def own_worker(case: Case, pool: Pool) -> Worker | None:
+    if case.session is None:
+        return None
+    return case.session.prefill if pool is case.state.prefillers else case.session.home
 
 
 def kv_aware(case: Case, pool: Pool, allowed: Allowed, computes: bool) -> list[Worker]:

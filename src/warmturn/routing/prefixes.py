@@ -16,10 +16,11 @@ UNKNOWN_CAPACITY = 1 << 20
 
 
 class _Cache:
-    __slots__ = ("spans", "tokens")
+    __slots__ = ("owners", "spans", "tokens")
 
     def __init__(self) -> None:
         self.spans: OrderedDict[Hashable, tuple[int, int]] = OrderedDict()  # Oldest first.
+        self.owners: dict[Hashable, str] = {}  # Of the segments that only one session has used.
         self.tokens = 0
 
 
@@ -29,9 +30,6 @@ class PrefixIndex:
     def __init__(self) -> None:
         self._caches: dict[Worker, _Cache] = {}
         self._holders: dict[Hashable, dict[Worker, None]] = {}
-
-    def tokens(self, worker: Worker) -> int:
-        return self._caches[worker].tokens if worker in self._caches else 0
 
     def held(self, worker: Worker, path: Path) -> int:
         cache = self._caches.get(worker)
@@ -59,18 +57,21 @@ class PrefixIndex:
                     break
         return list(found)[:limit]
 
-    def add(self, worker: Worker, path: Path) -> None:
+    def add(self, worker: Worker, path: Path, session: str) -> None:
         cache = self._caches.get(worker) or self._caches.setdefault(worker, _Cache())
-        spans = cache.spans
+        spans, owners = cache.spans, cache.owners
         for index in range(len(path) - 1, -1, -1):
             key, end = path[index]
             if (span := spans.get(key)) is None:
                 start = path[index - 1][1] if index else 0
                 spans[key] = start, max(start, end)
+                owners[key] = session
                 cache.tokens += max(0, end - start)
                 self._holders.setdefault(key, {})[worker] = None
                 continue
             spans.move_to_end(key)
+            if owners.get(key, session) != session:
+                del owners[key]
             if end > span[1]:
                 spans[key] = span[0], end
                 cache.tokens += end - span[1]
@@ -79,14 +80,16 @@ class PrefixIndex:
             key, (start, end) = next(iter(spans.items()))
             excess -= self._shorten(worker, cache, key, max(start, end - excess))
 
-    def cut(self, worker: Worker, path: Path, length: int) -> None:
-        """The worker turned out to hold only `length` tokens of this path."""
+    def cut(self, worker: Worker, path: Path, length: int, owner: str | None = None) -> None:
+        """The worker holds only `length` tokens of this path, or what others than `owner` use."""
         if (cache := self._caches.get(worker)) is None:
             return
         for key, end in reversed(path):
             if end <= length:
                 return
             if key in cache.spans:
+                if owner is not None and cache.owners.get(key) != owner:
+                    return
                 self._shorten(worker, cache, key, length)
 
     def drop(self, worker: Worker) -> None:
@@ -101,6 +104,7 @@ class PrefixIndex:
             cache.spans[key] = start, kept
         else:
             del cache.spans[key], self._holders[key][worker]
+            cache.owners.pop(key, None)
             if not self._holders[key]:
                 del self._holders[key]
         cache.tokens -= end - kept
@@ -110,5 +114,6 @@ class PrefixIndex:
         for worker, cache in self._caches.items():
             assert cache.tokens == sum(end - start for start, end in cache.spans.values())
             assert all(worker in self._holders[key] for key in cache.spans)
+            assert cache.owners.keys() <= cache.spans.keys()
         for key, holders in self._holders.items():
             assert holders and all(key in self._caches[worker].spans for worker in holders)

@@ -7,7 +7,8 @@ from itertools import count
 from warmturn.routing import mechanisms
 from warmturn.routing.booking import book
 from warmturn.routing.ledger import Account, Reservation
-from warmturn.routing.settings import RoutingSettings
+from warmturn.routing.prefixes import Path
+from warmturn.routing.settings import Role, RoutingSettings
 from warmturn.routing.state import Case, Session, State
 from warmturn.routing.turns import Ask, Close, Outcome, Refusal, Route, Turn
 from warmturn.routing.workers import Load, Worker
@@ -39,15 +40,24 @@ class Router:
         return self._state.accounts[worker]
 
     def add(self, worker: Worker) -> Worker:
-        state, colocated = self._state, self.settings.mechanism == "pd-colo"
         worker.order = next(self._numbers)
         self.workers.append(worker)
-        state.accounts[worker] = Account(worker)
-        if worker.standalone if colocated else worker.role != "prefill":
-            state.decoders.add(worker)
-        if not colocated and worker.role != "decode":
-            state.prefillers.add(worker)
+        self._state.accounts[worker] = Account(worker)
+        self.set_role(worker, worker.role)
         return worker
+
+    def set_role(self, worker: Worker, role: Role) -> None:
+        """Under pd-colo, every worker that can run a whole turn does so, whatever its role."""
+        state, colocated = self._state, self.settings.mechanism == "pd-colo"
+        worker.role = role
+        for pool, belongs in (
+            (state.decoders, worker.standalone if colocated else role != "prefill"),
+            (state.prefillers, not colocated and role != "decode"),
+        ):
+            if not belongs:
+                pool.remove(worker)
+            elif worker not in pool:
+                pool.add(worker)
 
     def remove(self, worker: Worker) -> None:
         """Its turns in flight must still be given back."""
@@ -98,7 +108,9 @@ class Router:
             if not tokens:
                 self._state.close(worker, name, "forgotten")
 
-    def adopt(self, worker: Worker, name: str, length: int, resident: int, now: float) -> bool:
+    def adopt(
+        self, worker: Worker, name: str, length: int, resident: int, path: Path, now: float
+    ) -> bool:
         """Learns of a session from a worker. False if it is known to have gone on elsewhere."""
         state, decodes = self._state, worker in self._state.decoders
         session = state.sessions.get(name)
@@ -106,14 +118,18 @@ class Router:
             return False
         session = session or state.sessions.setdefault(name, Session(name, now))
         other = session.home if decodes else session.prefill
-        if other is not None and length <= (session.length or 0):
+        known = session.length or 0
+        if other is not worker and state.resident(other, name) and length <= known:
             return False
         state.close(other if other is not worker else None, name, "moved")
         if decodes:
             session.home = worker
         else:
             session.prefill = worker
-        session.length = max(length, session.length or 0)
+        if length >= known:
+            session.length, session.path = length, path
+        state.prefixes.add(worker, path, name)
+        state.prefixes.cut(worker, path, resident, owner=name)
         account = self.account(worker)
         account.resize(account.hold(name, now), resident)
         return True
@@ -145,10 +161,10 @@ class Router:
         self.counters["pulls"] += route.pull_from is not None
         return route
 
-    def first_token(self, route: Route, now: float) -> None:
+    def first_token(self, route: Route, now: float, guessed: bool = False) -> None:
         """The prompt has been computed, and any prefill worker is free of it."""
         if route.computing:
-            route.prefill_s = now - route.sent_at
+            route.prefill_s = None if guessed else now - route.sent_at
             self._end_prefill(route, route.turn.input_tokens, now)
 
     def finish(self, route: Route, outcome: Outcome, now: float) -> None:
@@ -157,8 +173,10 @@ class Router:
         state, turn, length = self._state, route.turn, outcome.input_tokens + outcome.output_tokens
         session = state.sessions[route.session]
         session.length, session.path = length, turn.path
-        if route.keep_kv and route.decode in state.accounts and turn.output_key is not None:
-            state.prefixes.add(route.decode, [*turn.path, (turn.output_key, length)])
+        if turn.output_key is not None:
+            session.path = [*turn.path, (turn.output_key, length)]
+            if route.keep_kv and route.decode in state.accounts:
+                state.prefixes.add(route.decode, session.path, route.session)
         self._learn(route, outcome)
         self._end(route, outcome.input_tokens, length, now)
 
@@ -166,12 +184,18 @@ class Router:
         """After an error, a timeout or a cancellation. Nothing happens if it has ended already."""
         if route in self.in_flight:
             self.counters["failed_turns"] += 1
+            if route.computing:
+                for worker in {route.decode, route.computer}:
+                    path, had = route.turn.path, route.expected_cached
+                    self._state.prefixes.cut(worker, path, had, owner=route.session)
             self._end(route, None, None, now)
 
     def close_session(self, name: str) -> None:
-        """One with a turn in flight is left to expire."""
-        session = self._state.sessions.get(name)
-        if session is not None and not session.running:
+        """One with turns in flight ends with them."""
+        if (session := self._state.sessions.get(name)) is None:
+            return
+        session.closing = True
+        if not session.running:
             self._state.close(session.home, name, "forgotten")
             self._state.close(session.prefill, name, "forgotten")
             del self._state.sessions[name]
@@ -184,7 +208,8 @@ class Router:
             if young and len(sessions) <= settings.max_routed_sessions:
                 return
             sessions.move_to_end(oldest.id)
-            self.close_session(oldest.id)
+            if not oldest.running:
+                self.close_session(oldest.id)
 
     def take_closes(self) -> list[Close]:
         closes, self._state.closes = self._state.closes, []
@@ -220,11 +245,12 @@ class Router:
         counters["transfer_fallbacks"] += outcome.transfer_failed
         if outcome.transfer_s and outcome.transfer_tokens >= _TIMED_TOKENS:
             route.decode.speed.saw_transfer(outcome.transfer_tokens, outcome.transfer_s)
-        if route.unqueued and route.prefill_s and not outcome.transfer_failed:
+        seconds = outcome.prefill_s or route.prefill_s
+        if route.unqueued and seconds and not outcome.transfer_failed:
             cached = outcome.cached_tokens
             cached = route.expected_cached if cached is None else cached
             if outcome.input_tokens - cached >= _TIMED_TOKENS and route.pull_from is None:
-                speed.saw_prefill(speed.work(cached, outcome.input_tokens), route.prefill_s)
+                speed.saw_prefill(speed.work(cached, outcome.input_tokens), seconds)
 
     def _end_prefill(self, route: Route, length: int | None, now: float) -> None:
         computer = route.computer
@@ -249,6 +275,8 @@ class Router:
         session.running -= 1
         session.used_at = now
         self._state.sessions.move_to_end(route.session)
+        if not session.running and (session.closing or session.length is None):
+            self.close_session(route.session)
 
     def _settle(self, reservation: Reservation, length: int | None, now: float) -> None:
         worker, holding = reservation.account.worker, reservation.holding

@@ -1,6 +1,7 @@
 """Every number that routing goes by."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, fields
 from typing import Literal, get_args, get_origin
 
@@ -137,3 +138,20 @@ class RoutingSettings:
 
 
 _POSITIVE = ("session_cap", "max_routed_sessions", "idle_session_s", "small_cache_tokens")
+
+
+def default_mechanism(roles: Collection[str]) -> Mechanism:
+    return "pd-disaggregation" if "prefill" in roles or "decode" in roles else "pd-colo"
+
+
+def check_roles(mechanism: Mechanism, roles: Collection[str]) -> None:
+    """Raises if workers of these roles leave one side of the mechanism empty."""
+    if mechanism == "pd-colo" or not roles or "both" in roles:
+        return
+    for side in ("prefill", "decode"):
+        if side not in roles:
+            raise ConfigError(
+                f"The mechanism {mechanism} needs a {side} worker, and there is none. "
+                "Add one, or use pd-colo.",
+                param="mechanism",
+            )

@@ -16,10 +16,11 @@ class Session:
     id: str
     used_at: float
     length: int | None = None  # The input and output of its last finished turn.
-    path: Path = ()  # That turn's prompt.
+    path: Path = ()  # That turn's prompt and reply.
     home: Worker | None = None  # Where its last turn was decoded.
     prefill: Worker | None = None  # The last prefill worker it went through.
     running: int = 0
+    closing: bool = False  # It ends with the turns that are running.
 
 
 class State:
@@ -46,6 +47,8 @@ class State:
     ) -> None:
         if worker is not None and worker in self.accounts and self.accounts[worker].drop(session):
             self.closes.append(Close(worker, session, reason))
+            if reason == "evicted":
+                self.prefixes.cut(worker, self.sessions[session].path, 0, owner=session)
 
 
 class Case:

@@ -31,6 +31,7 @@ class Turn:
     path: Path = ()
     output_key: Hashable | None = None  # The segment that later prompts know the reply by.
     extends: bool = True  # Whether it begins with the whole prompt of the turn before.
+    appendable: bool = True  # Whether its new tokens can be sent without the rest.
     target: int | None = None  # An index into the router's workers. There is no fallback.
     avoid: Collection[Worker] = ()  # Those that have already failed this turn.
     answers: dict[Ask, Load | Verdict | None] = field(default_factory=dict)  # None: it failed.
@@ -41,7 +42,7 @@ class Refusal(NamedTuple):
 
 
 class Close(NamedTuple):
-    """A session to close on a worker. Unless it is only `forgotten`, its KV should make way."""
+    """A session to close on a worker. Only if it is `evicted` must its KV make way at once."""
 
     worker: Worker
     session: str
@@ -91,3 +92,4 @@ class Outcome(NamedTuple):
     transfer_tokens: int = 0
     transfer_s: float | None = None  # Spent moving them, without any wait for prefill.
     transfer_failed: bool = False
+    prefill_s: float | None = None  # By default, the time until `Router.first_token`.

@@ -1,0 +1,1 @@
+"""Many workers behind one address: the cluster file, the router process and the launchers."""
