@@ -4,6 +4,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+CompileMode = Literal["NONE", "INDUCTOR"]
+GraphMode = Literal["NONE", "PIECEWISE", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE"]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where another process finds the same model."""
+
+    name: str
+    revision: str | None = None
+    max_model_len: int | None = None
+
 
 @dataclass(frozen=True)
 class BackendSettings:
@@ -14,5 +26,14 @@ class BackendSettings:
     max_num_batched_tokens: int = 512
     max_loras: int = 0
     max_lora_rank: int = 16
+    max_num_seqs: int = 64
+    gpu_memory_utilization: float = 0.9
+    compile_mode: CompileMode | None = None  # For these three, None leaves it to the device.
+    graph_mode: GraphMode | None = None
+    async_scheduling: bool | None = None
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    ray_address: str | None = None
+    origin: Origin | None = None  # Needed where there are several ranks.
     on_load: Callable[[int, int], None] | None = None
     """Called with the bytes of weights loaded so far, and their total."""

@@ -6,21 +6,17 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args, get_origin
 
+from warmturn.backends.settings import CompileMode, GraphMode
 from warmturn.errors import ConfigError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 # Options of the interface that this version cannot honour, with the value that asks for nothing.
 UNAVAILABLE: dict[str, object] = {
-    "gpu_memory_utilization": None,
     "kv_cache_dir": None,
     "speculative": "off",
     "draft_model": None,
     "ple_mode": None,
-    "compile_mode": None,
-    "graph_mode": None,
-    "tensor_parallel_size": 1,
-    "pipeline_parallel_size": 1,
 }
 
 _MINIMUMS = {
@@ -31,6 +27,8 @@ _MINIMUMS = {
     "kv_cache_tokens": 2,
     "max_loras": 0,
     "max_lora_rank": 1,
+    "tensor_parallel_size": 1,
+    "pipeline_parallel_size": 1,
 }
 
 
@@ -68,6 +66,20 @@ class EngineOptions:
         The most adapters in use at once. Requests for others wait their turn.
     max_lora_rank
         The highest rank an adapter may have.
+    gpu_memory_utilization
+        The share of each GPU's memory to use. The KV cache gets what the model leaves of it.
+    compile_mode
+        INDUCTOR runs the torch backend's layers through torch.compile. By default, on a GPU.
+    graph_mode
+        Which steps are replayed from CUDA graphs. By default, all that can be.
+    async_scheduling
+        With the torch backend, start each step before the last has ended. By default, on a GPU.
+    tensor_parallel_size
+        With the torch backend, split each layer over this many GPUs or processes.
+    pipeline_parallel_size
+        With the torch backend, split the layers into this many stages.
+    ray_address
+        Run the other ranks as actors of this Ray cluster, rather than as local processes.
     """
 
     revision: str | None = None
@@ -84,6 +96,13 @@ class EngineOptions:
     lora_modules: tuple[str, ...] = ()
     max_loras: int = 4
     max_lora_rank: int = 64
+    gpu_memory_utilization: float = 0.9
+    compile_mode: CompileMode | None = None
+    graph_mode: GraphMode | None = None
+    async_scheduling: bool | None = None
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    ray_address: str | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -147,11 +166,16 @@ def _listed(modules: object) -> object:
 
 
 def _check(name: str, kind: object, value: object) -> None:
+    if type(None) in get_args(kind):
+        kind = get_args(kind)[0]
     if get_origin(kind) is Literal:
         valid, wanted = value in get_args(kind), "one of " + ", ".join(get_args(kind))
     elif name in _MINIMUMS:
         valid = type(value) is int and value >= _MINIMUMS[name]
         wanted = f"a whole number of {_MINIMUMS[name]} or more"
+    elif name == "gpu_memory_utilization":
+        valid = isinstance(value, int | float) and not isinstance(value, bool) and 0 < value <= 1
+        wanted = "a share above 0 and at most 1"
     elif kind is bool:
         valid, wanted = isinstance(value, bool), "True or False"
     elif name == "lora_modules":

@@ -9,7 +9,7 @@ from typing import Any
 
 from warmturn import core
 from warmturn.backends.base import Backend, Footprint
-from warmturn.backends.settings import BackendSettings
+from warmturn.backends.settings import BackendSettings, Origin
 from warmturn.checkpoints import Checkpoint, open_checkpoint
 from warmturn.engine import machine
 from warmturn.engine.generation import Context
@@ -63,6 +63,15 @@ def load(
         max_num_batched_tokens=options.max_num_batched_tokens,
         max_loras=options.max_loras,
         max_lora_rank=options.max_lora_rank,
+        max_num_seqs=options.max_num_seqs,
+        gpu_memory_utilization=options.gpu_memory_utilization,
+        compile_mode=options.compile_mode,
+        graph_mode=options.graph_mode,
+        async_scheduling=options.async_scheduling,
+        tensor_parallel_size=options.tensor_parallel_size,
+        pipeline_parallel_size=options.pipeline_parallel_size,
+        ray_address=options.ray_address,
+        origin=Origin(os.fspath(name), options.revision, options.max_model_len),
         on_load=observer.load,
     )
     remote = checkpoint.download_bytes > 0

@@ -151,6 +151,14 @@ def _check(settings: BackendSettings) -> None:
             'use backend="torch" for that device.',
             param="device",
         )
+    for name in (
+        "tensor_parallel_size",
+        "pipeline_parallel_size",
+        "async_scheduling",
+        "ray_address",
+    ):
+        if (value := getattr(settings, name)) and value != getattr(BackendSettings, name):
+            raise ConfigError(f'{name}={value} needs backend="torch".', param=name)
     if settings.dtype == "float16":
         raise ConfigError(
             'The native backend computes in bfloat16 or float32: use one, or backend="torch".',
