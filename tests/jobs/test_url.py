@@ -51,7 +51,8 @@ def test_what_is_sent(job, server, monkeypatch):
     ran = job("--max-new-tokens", 9, "--system", "s", "--seed", 5, "--concurrency", 1)
     assert [row["response"] for row in ran.rows] == list("ABCD")
     messages = [{"role": "system", "content": "s"}, {"role": "user", "content": "d"}]
-    assert server.bodies[-1] == dict(model="scripted", max_tokens=9, seed=8, messages=messages)
+    expected = {"model": "scripted", "max_tokens": 9, "seed": 8, "messages": messages}
+    assert server.bodies[-1] == expected
     assert server.keys == {"Bearer secret"}
 
 
