@@ -122,7 +122,7 @@ class Soak:
     async def client(self, number):
         draw = random.Random(number)
         while time.monotonic() < self.deadline:
-            route, limit = draw.choice(list(ROUTES)), draw.choice([2, 8, 24])
+            route, limit = draw.choice(list(ROUTES)), draw.choice([2, 8, 24, 64])
             text = f"{draw.randrange(8 if draw.random() < 0.5 else 10_000)} is my number."
             name, leaves = f"soak-{len(self.outcomes)}", draw.random()
             self.outcomes[name] = "disconnected"
