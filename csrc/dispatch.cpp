@@ -2,8 +2,12 @@
 
 #include <vector>
 
-#ifdef WT_X86
+#if defined(WT_X86)
 #include <cpuid.h>
+#elif defined(WT_ARM) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(WT_ARM)
+#include <sys/auxv.h>
 #endif
 
 namespace wt {
@@ -18,6 +22,12 @@ namespace avx512_vnni {
 extern const Kernels kernels;
 }
 namespace avx512_bf16 {
+extern const Kernels kernels;
+}
+namespace neon_dotprod {
+extern const Kernels kernels;
+}
+namespace neon_bf16 {
 extern const Kernels kernels;
 }
 
@@ -39,6 +49,19 @@ bool has_bf16() {
   return __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & bit_AVX512BF16);
 #endif
 }
+#elif defined(WT_ARM) && defined(__APPLE__)
+bool has_feature(const char* name) {
+  int value = 0;
+  size_t size = sizeof value;
+  return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value;
+}
+
+bool has_dot_product() { return has_feature("hw.optional.arm.FEAT_DotProd"); }
+bool has_bf16() { return has_feature("hw.optional.arm.FEAT_BF16"); }
+#elif defined(WT_ARM)
+// HWCAP_ASIMDDP and HWCAP2_BF16, which older C libraries do not name.
+bool has_dot_product() { return getauxval(AT_HWCAP) >> 20 & 1; }
+bool has_bf16() { return getauxval(AT_HWCAP2) >> 14 & 1; }
 #endif
 
 std::vector<const Kernels*> detect() {
@@ -51,6 +74,11 @@ std::vector<const Kernels*> detect() {
       found.push_back(&avx512_vnni::kernels);
       if (has_bf16()) found.push_back(&avx512_bf16::kernels);
     }
+  }
+#elif defined(WT_ARM)
+  if (has_dot_product()) {
+    found.push_back(&neon_dotprod::kernels);
+    if (has_bf16()) found.push_back(&neon_bf16::kernels);
   }
 #endif
   found.push_back(nullptr);

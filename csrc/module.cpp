@@ -92,6 +92,12 @@ NB_MODULE(_native, m) {
   m.def("instruction_sets", &instruction_sets);
   m.def("chunk_bytes", [](int format) { return chunk_bytes(Format(format)); });
   m.def("pack_weights", &pack_weights);
+  m.def(
+      "multiply_at_peak",
+      [](const std::string& isa, int format, int rounds) {
+        return kernels_for(isa).multiply_at_peak(Format(format), rounds);
+      },
+      unlocked());
 
   nb::class_<Pool>(m, "Pool").def(nb::init<int>()).def("stop", &Pool::stop, unlocked());
 

@@ -224,7 +224,8 @@ class Queries {
     Floats total{};
     for (int chunk = begin; chunk < end; ++chunk) {
       Strip strip = scores[chunk][r];
-      for (Floats& v : strip.v) total += v = exp2(v - shift);
+      for (Floats& v : strip.v) v = F == Format::f32 ? exp2(v - shift) : rough_exp2(v - shift);
+      for (const Floats& v : strip.v) total += v;
       write_cell(out.data + (chunk * kTile + r) * cell_bytes(F), F, strip);
     }
     return sum_of(total);

@@ -61,6 +61,11 @@ WT_INLINE void quantize_cell(IntCell& cell, Format format, const Strip& x) {
   Floats sizes = abs(x.v[0]);
   WT_UNROLL for (int i = 1; i < kPanelVectors; ++i)
     sizes = max(sizes, abs(x.v[i]));
+#ifdef WT_BOUNDED_PAIRS
+  if (dot_bits(format) == 8) {
+    for (const Floats& v : x.v) sizes = max(sizes, abs(pair_sums(v)));
+  }
+#endif
   const float largest = max_of(sizes);
   const float inverse = largest > 1e-30f ? 127.0f / largest : 0.0f;
   Ints halves[2] = {};
@@ -70,8 +75,7 @@ WT_INLINE void quantize_cell(IntCell& cell, Format format, const Strip& x) {
     halves[i * 2 / kPanelVectors] += values;
   }
   cell.scale = largest * (1.0f / 127.0f);
-  const bool subtracted = dot_bits(format) == 8 && QuadDot<8>::kSubtractsZeroPoint;
-  const uint32_t zero = subtracted ? 0 : zero_point(format);
+  const uint32_t zero = zero_point(format);
   if (has_halves(format)) {
     for (int half = 0; half < 2; ++half)
       cell.start[half] = kRounderBits - zero * sum_of(halves[half]);

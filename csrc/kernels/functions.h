@@ -9,10 +9,6 @@ namespace wt::WT_ISA {
 constexpr float kLog2E = 1.44269504f;
 constexpr float kInfinity = __builtin_inff();
 
-// In floats near this one, the last bit is worth exactly 1.
-constexpr float kRounder = 0x1.8p23f;
-constexpr int32_t kRounderBits = 0x4b400000;
-
 // To the nearest integer, for sizes under 2^22.
 WT_INLINE Floats nearest(Floats x) { return (x + kRounder) - kRounder; }
 WT_INLINE Ints nearest_int(Floats x) { return Ints(x + kRounder) - kRounderBits; }
@@ -33,6 +29,15 @@ WT_INLINE Floats exp2(Floats x) {
   p = fma(p, f, splat(2.4022651e-1f));
   p = fma(p, f, splat(6.9314718e-1f));
   p = fma(p, f, splat(1.0f));
+  return x < -100.0f ? Floats{} : Floats(Words(p) + (Words(shifted) << 23));
+}
+
+// The same to a relative 1e-4, which is far finer than bf16. Exactly 1 at 0.
+WT_INLINE Floats rough_exp2(Floats x) {
+  const Floats shifted = x + kRounder;
+  const Floats f = x - (shifted - kRounder);
+  Floats p = fma(splat(5.5008931e-2f), f, splat(2.4221096e-1f));
+  p = fma(fma(p, f, splat(6.9328293e-1f)), f, splat(1.0f));
   return x < -100.0f ? Floats{} : Floats(Words(p) + (Words(shifted) << 23));
 }
 

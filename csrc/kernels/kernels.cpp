@@ -6,6 +6,7 @@
 #include "experts.h"
 #include "linear.h"
 #include "ngrams.h"
+#include "peak.h"
 #include "rows.h"
 #include "sparse_attention.h"
 #include "weights.h"
@@ -32,6 +33,6 @@ constexpr Kernel kernel_of() {
 #define WT_NAME(name) WT_QUOTE(name)
 #define WT_KERNEL(Name) kernel_of<Name>(),
 extern const Kernels kernels;
-const Kernels kernels{WT_NAME(WT_ISA), pack_weights, WT_OPERATIONS(WT_KERNEL)};
+const Kernels kernels{WT_NAME(WT_ISA), pack_weights, multiply_at_peak, WT_OPERATIONS(WT_KERNEL)};
 
 }  // namespace wt::WT_ISA

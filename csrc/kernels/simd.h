@@ -26,6 +26,10 @@ using Ints = int32_t __attribute__((vector_size(WT_VECTOR_BYTES)));
 using Words = uint32_t __attribute__((vector_size(WT_VECTOR_BYTES)));
 using Halves = uint16_t __attribute__((vector_size(WT_VECTOR_BYTES / 2)));
 
+// In floats near this one, the last bit is worth exactly 1.
+constexpr float kRounder = 0x1.8p23f;
+constexpr int32_t kRounderBits = 0x4b400000;
+
 template <class T = Floats>
 WT_INLINE T load(const void* from) {
   T value;
@@ -47,11 +51,18 @@ WT_INLINE Words splat_word(uint32_t value) { return value + Words{}; }
 #include "simd_avx512.h"
 #elif WT_VECTOR_BYTES == 32
 #include "simd_avx2.h"
+#elif defined(WT_NEON)
+#include "simd_neon.h"
 #else
 #include "simd_portable.h"
 #endif
 
 namespace wt::WT_ISA {
+
+#ifndef WT_PINNED_TILE
+WT_INLINE Words reload(const void* from) { return load<Words>(from); }
+WT_INLINE void add_product(Floats& sum, Floats a, Floats b) { sum = fma(a, b, sum); }
+#endif
 
 // The first `count` lanes, which may be none or more than there are. The rest are zero.
 WT_INLINE Floats load_some(const float* from, int count) {

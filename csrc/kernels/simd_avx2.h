@@ -7,12 +7,24 @@ namespace wt::WT_ISA {
 
 constexpr int kFloatRows = 6;
 constexpr int kIntRows = 4;
-constexpr int tile_vectors(int rows) { return rows == 1 ? 4 : 2; }
+constexpr int tile_vectors(int rows) { return rows <= 2 ? 4 : 2; }
 
 constexpr bool kFusedMultiplyAdd = true;
 WT_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 WT_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 WT_INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+
+// A tile of floats needs all sixteen registers. These keep the compiler from holding a value for
+// later, or moving a sum about, either of which would push sums out to memory.
+#define WT_PINNED_TILE
+WT_INLINE Words reload(const void* from) {
+  Words value;
+  asm volatile("vmovdqu %1, %0" : "=x"(value) : "m"(*static_cast<const __m256i_u*>(from)));
+  return value;
+}
+WT_INLINE void add_product(Floats& sum, Floats a, Floats b) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+}
 
 WT_INLINE Floats from_f16(Halves h) { return _mm256_cvtph_ps(__m128i(h)); }
 WT_INLINE Halves to_f16(Floats v) { return Halves(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
@@ -28,24 +40,22 @@ WT_INLINE Words look_up(const uint8_t* table, Words indices) {
   return Words(_mm256_shuffle_epi8(both, __m256i(indices)));
 }
 
-// Pairs of products are summed in 16 bits, which saturate. With 8-bit codes that could happen,
-// so the sign moves to the activation. With 4-bit codes a whole group's sum fits.
+// Pairs of products are summed in 16 bits, which saturate. With 8-bit codes they fit only if
+// each pair of activations sums to at most 128. With 4-bit codes a whole group's sum fits.
+#define WT_BOUNDED_PAIRS
+WT_INLINE Floats pair_sums(Floats x) { return x + _mm256_permute_ps(x, 0b10110001); }
+
 template <int Bits>
 struct QuadDot {
-  static constexpr bool kSubtractsZeroPoint = Bits == 8;
-  __m256i codes, signs;
+  __m256i codes;
 
-  WT_INLINE void set(Words value) {
-    signs = __m256i(value ^ 0x80808080);
-    codes = Bits == 8 ? _mm256_abs_epi8(signs) : __m256i(value);
-  }
+  WT_INLINE void set(Words value) { codes = __m256i(value); }
   WT_INLINE static Ints begin(int32_t start) { return Bits == 4 ? Ints{} : start + Ints{}; }
   WT_INLINE static Ints end(Ints sum, int32_t start) {
     return Bits == 4 ? widen(__m256i(sum)) + start : sum;
   }
   WT_INLINE Ints add(Ints sum, Words x) const {
-    const __m256i pairs =
-        _mm256_maddubs_epi16(codes, Bits == 8 ? _mm256_sign_epi8(__m256i(x), signs) : __m256i(x));
+    const __m256i pairs = _mm256_maddubs_epi16(codes, __m256i(x));
     sum = Bits == 4 ? Ints(_mm256_add_epi16(__m256i(sum), pairs)) : sum + widen(pairs);
     asm("" : "+x"(sum));  // Or the compiler sums as a tree, and runs out of registers.
     return sum;

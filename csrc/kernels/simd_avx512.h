@@ -27,7 +27,6 @@ WT_INLINE Words look_up(const uint8_t* table, Words indices) {
 // Adds, to each lane, the product of its four unsigned codes with four signed activations.
 template <int Bits>
 struct QuadDot {
-  static constexpr bool kSubtractsZeroPoint = false;
   Words codes;
 
   WT_INLINE void set(Words value) { codes = value; }

@@ -46,7 +46,6 @@ WT_INLINE Words look_up(const uint8_t* table, Words indices) {
 template <int Bits>
 struct QuadDot {
   using Shorts = int16_t __attribute__((vector_size(WT_VECTOR_BYTES)));
-  static constexpr bool kSubtractsZeroPoint = false;
   Shorts even, odd;
 
   WT_INLINE void set(Words value) {

@@ -29,6 +29,8 @@ struct Product {
   const uint8_t* table = nullptr;
 };
 
+const Words kHighHalves = Words{} + 0xffff0000;
+
 // One line of float weights times Rows cells.
 template <Format F, int Rows, int Vectors>
 WT_INLINE void add_line(Floats (&sums)[Rows][Vectors], const char* cells, const char* line,
@@ -49,15 +51,16 @@ WT_INLINE void add_line(Floats (&sums)[Rows][Vectors], const char* cells, const 
 #endif
   constexpr int kInputs = F == Format::bf16 ? 2 : 1;
   WT_UNROLL for (int k = 0; k < kInputs; ++k) {
+    const Words high = k == 1 ? reload(&kHighHalves) : Words{};
     Floats w[Vectors];
     WT_UNROLL for (int v = 0; v < Vectors; ++v) {
-      const Words words = load<Words>(line + v * sizeof(Words));
-      w[v] = Floats(F == Format::f32 ? words : k == 0 ? words << 16 : words & 0xffff0000);
+      const Words words = reload(line + v * sizeof(Words));
+      w[v] = Floats(F == Format::f32 ? words : k == 0 ? words << 16 : words & high);
     }
     WT_UNROLL for (int r = 0; r < Rows; ++r) {
       const Floats x = splat(load<float>(cells + r * kCell + (index * kInputs + k) * 4));
       WT_UNROLL for (int v = 0; v < Vectors; ++v)
-        sums[r][v] = fma(w[v], x, sums[r][v]);
+        add_product(sums[r][v], w[v], x);
     }
   }
 }

@@ -23,7 +23,7 @@ from warmturn.checkpoints.adapter import Adapter
 from warmturn.errors import ConfigError
 from warmturn.models.model import Model
 
-KERNEL_REVISION = 1
+KERNEL_REVISION = 2
 """Raise it with any change to the kernels that can change a bit of their results."""
 
 

@@ -7,13 +7,9 @@ from warmturn.backends.native import _native
 from warmturn.errors import ConfigError
 
 _X86 = ["portable", "avx2", "avx512_vnni", "avx512_bf16"]
-_ALLOWED = {
-    "avx512": _X86,
-    "avx512_vnni": _X86[:3],
-    "avx2": _X86[:2],
-    "neon": _X86[:1],
-    "portable": _X86[:1],
-}
+_ARM = ["portable", "neon_dotprod", "neon_bf16"]
+_X86_CAPS = {"avx512": _X86, "avx512_vnni": _X86[:3], "avx2": _X86[:2], "portable": _X86[:1]}
+_ARM_CAPS = {"neon": _ARM, "neon_dotprod": _ARM[:2], "portable": _ARM[:1]}
 
 
 def choose_isa() -> str:
@@ -22,11 +18,10 @@ def choose_isa() -> str:
     cap = os.environ.get("WARMTURN_ISA", "").strip().lower()
     if not cap:
         return supported[-1]
-    if cap not in _ALLOWED:
-        raise ConfigError(f"WARMTURN_ISA is {cap!r}: unset it, or use {', '.join(_ALLOWED)}.")
-    if cap == "neon" and platform.machine().lower() not in ("aarch64", "arm64"):
+    caps = _ARM_CAPS if platform.machine().lower() in ("aarch64", "arm64") else _X86_CAPS
+    if cap not in caps:
         raise ConfigError(
-            f"WARMTURN_ISA is 'neon', but this is an {platform.machine()} processor: "
-            "unset it, or use avx512, avx2 or portable."
+            f"WARMTURN_ISA is {cap!r}, which is no instruction set of an {platform.machine()} "
+            f"processor: unset it, or use {', '.join(caps)}."
         )
-    return [name for name in supported if name in _ALLOWED[cap]][-1]
+    return [name for name in supported if name in caps[cap]][-1]
