@@ -1,0 +1,1 @@
+"""The real scheduler, cache, router and session driver, against a virtual clock."""

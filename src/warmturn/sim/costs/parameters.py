@@ -1,0 +1,132 @@
+"""The roofline's constants: what each means, what it may depend on, and their stored form."""
+
+import math
+from dataclasses import dataclass, field, fields
+from functools import cache
+from importlib import resources
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from warmturn.sim.costs.layout import Layout
+from warmturn.sim.costs.stored import Accuracy, read_versioned
+from warmturn.sim.costs.work import Real
+
+VERSION = 1
+
+
+class Prior(NamedTuple):
+    guess: float
+    traits: tuple[str, ...]  # The kinds of trait that may scale it.
+
+
+def _constant(guess: float, traits: str = "") -> Any:
+    return field(metadata={"prior": Prior(guess, tuple(traits.split()))})
+
+
+_KERNELS = "engine family stack"
+
+
+@dataclass(frozen=True, slots=True)
+class Constants:
+    """Efficiencies are shares of a published peak, and names that end in _s are seconds."""
+
+    memory_efficiency: Real = _constant(0.8, f"{_KERNELS} dense")
+    compute_efficiency: Real = _constant(0.65, f"{_KERNELS} dense")
+    expert_memory_efficiency: Real = _constant(0.7, f"{_KERNELS} experts")
+    expert_compute_efficiency: Real = _constant(0.45, f"{_KERNELS} experts")
+    kv_efficiency: Real = _constant(0.75, f"{_KERNELS} attention")
+    attention_efficiency: Real = _constant(0.5, f"{_KERNELS} attention")
+    link_efficiency: Real = _constant(0.6, _KERNELS)
+    exchange_efficiency: Real = _constant(0.5, "engine")
+    overlap: Real = _constant(1.0)
+    """Reading and arithmetic add as a norm of order 1 + this: 0 is their sum, and more is less."""
+    activation_passes: Real = _constant(15, f"{_KERNELS} attention")
+    """How often a layer reads or writes each token's hidden state outside its products."""
+    dispatch_passes: Real = _constant(4, "engine experts")
+    """The same, for each expert that the token goes to."""
+    expert_evenness: Real = _constant(1.5)
+    """The shape of the gamma distribution of experts' popularity."""
+    expert_imbalance: Real = _constant(0.15, "engine")
+    """What the busiest group of experts has above the mean, for each e-fold of groups."""
+    narrow_width: Real = _constant(100)
+    """An expert cut to this width runs at half its speed."""
+    layer_s: Real = _constant(40e-6, f"{_KERNELS} attention dense")
+    """Starting a layer's kernels, however little they do."""
+    expert_layer_s: Real = _constant(25e-6, f"{_KERNELS} experts")
+    reduce_s: Real = _constant(4e-6, _KERNELS)
+    """Starting an all-reduce, for each doubling of its GPUs."""
+    exchange_s: Real = _constant(25e-6, "engine")
+    """Starting an all-to-all."""
+    step_s: Real = _constant(4e-4, "engine")
+    sample_s: Real = _constant(8e-6, "engine stack")
+    """For each sampled row: sampling, bookkeeping and streaming."""
+    launch_s: Real = _constant(4e-4, "engine stack attention ffn")
+    """The host's time for a layer outside a CUDA graph, as in a step with a prompt."""
+    request_s: Real = _constant(0.015, "engine stack")
+    token_s: Real = _constant(2e-6, "engine")
+    handover_s: Real = _constant(0.08, "engine")
+
+
+PRIORS: dict[str, Prior] = {each.name: each.metadata["prior"] for each in fields(Constants)}
+
+
+def ceiling(name: str) -> float:
+    return 1.0 if name.endswith("_efficiency") else math.inf
+
+
+def kernel(layout: Layout, dtype: str) -> tuple[str, float]:
+    """The kind of kernel that multiplies weights of this type, and its peak FLOPS."""
+    gpu = layout.gpu
+    if native := {"fp8": gpu.fp8_tflops, "fp4": gpu.fp4_tflops}.get(dtype):
+        return dtype, native * 1e12
+    if dtype == "fp32":
+        return "bf16", gpu.bf16_tflops * 1e12 / 2  # As TF32.
+    return "bf16" if dtype == "bf16" else "dequantising", gpu.bf16_tflops * 1e12
+
+
+def traits(layout: Layout, engine: str) -> list[str]:
+    """What a worker's kernels depend on. No trait names a model, a size or a load."""
+    shape, family = layout.shape, layout.gpu.family
+    found = [f"engine:{engine}", f"family:{family}", f"stack:{engine} on {family}"]
+    found.append(f"dense:{kernel(layout, layout.dense_dtype)[0]}")
+    if shape.experts:
+        found += ["ffn:experts", f"experts:{kernel(layout, layout.weight_dtype)[0]}"]
+    return [*found, "attention:latent"] if shape.latent else found
+
+
+class Coverage(msgspec.Struct):
+    """What the measurements behind a fit span."""
+
+    input_tokens: int
+    context_tokens: int
+    setups: list[str]  # Each an engine on a GPU.
+    tensor_parallel_size: int
+
+
+class Parameters(msgspec.Struct, kw_only=True):
+    version: int = VERSION
+    sources: list[str] = []
+    base: dict[str, float]
+    factors: dict[str, dict[str, float]]  # By trait.
+    coverage: Coverage
+    accuracy: dict[str, Accuracy]  # Co-located and disaggregated, on models left out of the fit.
+
+    def constants(self, layout: Layout, engine: str) -> Constants:
+        values = {name: self.base.get(name, prior.guess) for name, prior in PRIORS.items()}
+        for trait in traits(layout, engine):
+            for name, factor in self.factors.get(trait, {}).items():
+                if name in values:
+                    values[name] *= factor
+        return Constants(**{name: min(value, ceiling(name)) for name, value in values.items()})
+
+
+def read_parameters(path: Path) -> Parameters:
+    return read_versioned(path, Parameters, VERSION, "warmturn fit")
+
+
+@cache
+def shipped_parameters() -> Parameters:
+    with resources.as_file(resources.files("warmturn.sim.costs") / "parameters.json") as path:
+        return read_parameters(path)

@@ -1,0 +1,264 @@
+"""The sizes of a model that decide what it costs to run, read from its config.json."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from warmturn.checkpoints.files import parse_json
+from warmturn.core.state import FullAttention, Recurrent, SlidingWindow, StateKind
+from warmturn.errors import ModelError
+
+MAX_CONFIG_BYTES = 2**24
+MAX_LAYERS = 4096
+MAX_SIZE = 2**31
+
+_UNGATED = {
+    "bloom",
+    "gpt2",
+    "gptj",
+    "gpt_neox",
+    "gpt_bigcode",
+    "opt",
+    "falcon",
+    "phi",
+    "starcoder2",
+}
+_TIED = ("gpt2", "bloom", "opt", "gemma")
+_LAYER_KINDS = {
+    "full_attention": "full",
+    "attention": "full",
+    "sliding_attention": "window",
+    "chunked_attention": "window",
+    "linear_attention": "recurrent",
+    "mamba": "recurrent",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    """Weights are counted over all layers, unless a field says otherwise."""
+
+    layers: int
+    hidden: int
+    vocabulary: int
+    max_positions: int | None
+    full_layers: int
+    window_layers: int
+    recurrent_layers: int
+    window: int
+    heads: int
+    kv_heads: int  # 1 under latent attention, whose cache cannot be split.
+    latent: bool
+    sparse: bool  # Its attention picks some positions. It is costed as if it read them all.
+    kv_values: float  # For one token in one attention layer.
+    state_values: int  # For one sequence in one recurrent layer.
+    prompt_pair_flops: int  # For one query and one key in one layer.
+    decode_pair_flops: int
+    attention_weights: int
+    unsplit_weights: int  # Every GPU has its own copy: latent projections and expert routers.
+    mlp_weights: int  # Dense layers and shared experts.
+    expert_layers: int
+    experts: int
+    active_experts: int
+    expert_width: int
+    tied: bool
+
+    @property
+    def expert_weights(self) -> int:
+        """Of one expert in every layer that has experts."""
+        return 3 * self.hidden * self.expert_width * self.expert_layers
+
+    @property
+    def head_weights(self) -> int:
+        return self.vocabulary * self.hidden
+
+    @property
+    def weights(self) -> int:
+        shared = self.attention_weights + self.unsplit_weights + self.mlp_weights
+        return shared + self.experts * self.expert_weights + self.head_weights * (2 - self.tied)
+
+    @property
+    def groups(self) -> list[StateKind]:
+        kinds = (FullAttention(), SlidingWindow(self.window), Recurrent())
+        counts = (self.full_layers, self.window_layers, self.recurrent_layers)
+        return [kind for kind, count in zip(kinds, counts, strict=True) if count]
+
+
+def read_config(model: str, revision: str | None = None) -> dict[str, Any]:
+    """From a JSON file, a folder, a GGUF file or the hub. No weights are needed."""
+    path = Path(model).expanduser()
+    if (path / "config.json").is_file():
+        path /= "config.json"
+    if path.suffix != ".json":
+        from warmturn.checkpoints import open_checkpoint
+
+        return open_checkpoint(model, revision=revision).config
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise ModelError(f"Cannot read the model config {path}: {error.strerror}.") from None
+    if len(data) > MAX_CONFIG_BYTES:
+        raise ModelError(f"{path} is over {MAX_CONFIG_BYTES:,} bytes. Name a model's config.json.")
+    return parse_json(data.decode("utf-8-sig", "replace"), str(path))
+
+
+class _Config:
+    def __init__(self, values: Mapping[str, Any], name: str) -> None:
+        text = values.get("text_config")
+        self.values, self.name = {**values, **(text if isinstance(text, dict) else {})}, name
+        self.type = str(self.values.get("model_type", ""))
+
+    def size(self, *keys: str, default: int | None = None) -> int:
+        """The first of these that is set and is not 0."""
+        for key in keys:
+            if (value := self.values.get(key)) in (None, 0):
+                continue
+            if type(value) is not int or not 0 < value < MAX_SIZE:
+                raise self.error(f"{key} is {value!r}, and should be a positive whole number")
+            return value
+        if default is None:
+            raise self.error(f"{keys[0]} is missing")
+        return default
+
+    def optional(self, *keys: str) -> int:
+        return self.size(*keys, default=0)
+
+    def numbers(self, key: str) -> list[Any]:
+        value = self.values.get(key) or []
+        if not isinstance(value, list):
+            raise self.error(f"{key} should be a list")
+        return value
+
+    def error(self, problem: str) -> ModelError:
+        return ModelError(f"In the config of {self.name}, {problem}. Give a full config.json.")
+
+
+def shape_of(values: Mapping[str, Any], name: str) -> Shape:
+    config = _Config(values, name)
+    layers = config.size("num_hidden_layers", "n_layer", "num_layers")
+    if layers > MAX_LAYERS:
+        raise config.error(f"there are {layers:,} layers, and the limit is {MAX_LAYERS:,}")
+    hidden = config.size("hidden_size", "n_embd", "n_embed", "d_model")
+    kinds = _layer_kinds(config, layers)
+    recurrent = kinds.count("recurrent")
+    attention = _attention(config, hidden, layers - recurrent)
+    attention["kv_values"] *= 1 - min(config.optional("num_kv_shared_layers"), layers - 1) / layers
+    state_values, mixer_weights = _recurrence(config, hidden) if recurrent else (0, 0)
+    attention["attention_weights"] += recurrent * mixer_weights
+    mlp = _mlp(config, hidden, layers)
+    attention["unsplit_weights"] += mlp["expert_layers"] * mlp["experts"] * hidden
+    windowed = "window" in kinds
+    return Shape(
+        layers=layers,
+        hidden=hidden,
+        vocabulary=config.size("vocab_size"),
+        max_positions=config.optional("max_position_embeddings", "n_positions") or None,
+        full_layers=kinds.count("full"),
+        window_layers=kinds.count("window"),
+        recurrent_layers=recurrent,
+        window=config.size("sliding_window", "attention_chunk_size") if windowed else 0,
+        sparse=any(key.startswith("index") and value for key, value in config.values.items()),
+        state_values=state_values,
+        tied=bool(config.values.get("tie_word_embeddings", config.type.startswith(_TIED))),
+        **attention,
+        **mlp,
+    )
+
+
+def _layer_kinds(config: _Config, layers: int) -> list[str]:
+    if listed := config.numbers("layer_types"):
+        if len(listed) != layers:
+            raise config.error(f"layer_types has {len(listed)} entries for {layers} layers")
+        kinds = [
+            _LAYER_KINDS.get(str(kind), "full" if "attention" in str(kind) else "")
+            for kind in listed
+        ]
+        if "" in kinds:
+            raise config.error(f"layer_types has {listed[kinds.index('')]!r}, which is unknown")
+        return kinds
+    if config.type in ("mamba", "mamba2", "falcon_mamba"):
+        return ["recurrent"] * layers
+    for key in ("hybrid_override_pattern", "layers_block_type"):
+        if key in config.values:
+            raise config.error(f"{key} is not understood, but layer_types would be")
+    other, period = "recurrent", config.optional("full_attention_interval", "attn_layer_period")
+    if not period:
+        if not config.optional("sliding_window") or not config.values.get("use_sliding_window", 1):
+            return ["full"] * layers
+        usual = {"gemma2": 2, "gpt_oss": 2, "gemma3": 6, "gemma3_text": 6}.get(config.type, 0)
+        other, period = "window", config.size("sliding_window_pattern", default=usual)
+    return ["full" if period and (layer + 1) % period == 0 else other for layer in range(layers)]
+
+
+def _attention(config: _Config, hidden: int, layers: int) -> dict[str, Any]:
+    heads = config.size("num_attention_heads", "n_head", default=None if layers else 1)
+    if rank := config.optional("kv_lora_rank"):
+        plain, rope = config.size("qk_nope_head_dim"), config.optional("qk_rope_head_dim")
+        value, query_rank = config.size("v_head_dim"), config.optional("q_lora_rank")
+        query = (query_rank or hidden) * heads * (plain + rope)
+        split = query + rank * heads * (plain + value) + heads * value * hidden
+        unsplit = hidden * (query_rank + rank + rope)
+        kv_heads, kv_values = 1, rank + rope
+        # Decoding works on the latent itself, which takes more arithmetic and less memory.
+        prompt_flops, decode_flops = 2 * (plain + rope + value), 2 * (2 * rank + rope)
+    else:
+        width = config.size("head_dim", default=max(1, hidden // heads))
+        shared = 1 if config.values.get("multi_query") else heads
+        kv_heads = config.size("num_key_value_heads", "num_kv_heads", default=shared)
+        gated = "linear_num_value_heads" in config.values
+        split, unsplit = hidden * width * ((2 + gated) * heads + 2 * kv_heads), 0
+        kv_values, prompt_flops, decode_flops = 2 * kv_heads * width, 4 * width, 4 * width
+    return {
+        "heads": heads,
+        "kv_heads": kv_heads,
+        "latent": rank > 0,
+        "kv_values": kv_values,
+        "prompt_pair_flops": heads * prompt_flops,
+        "decode_pair_flops": heads * decode_flops,
+        "attention_weights": layers * split,
+        "unsplit_weights": layers * unsplit,
+    }
+
+
+def _recurrence(config: _Config, hidden: int) -> tuple[int, int]:
+    """The state and the weights of one layer: gated DeltaNet, or Mamba."""
+    if heads := config.optional("linear_num_value_heads"):
+        key, value = config.size("linear_key_head_dim"), config.size("linear_value_head_dim")
+        keys = config.size("linear_num_key_heads") * key
+        return heads * key * value, hidden * (2 * keys + 3 * heads * value + 2 * heads)
+    inner = config.size("mamba_expand", "expand", default=2) * hidden
+    state = config.size("mamba_d_state", "state_size")
+    return inner * state, hidden * (3 * inner + 2 * state)
+
+
+def _mlp(config: _Config, hidden: int, layers: int) -> dict[str, Any]:
+    ungated = config.type in _UNGATED
+    usual = 4 * hidden if ungated else 0 if "mamba" in config.type else None
+    experts = config.optional("n_routed_experts", "num_local_experts", "num_experts")
+    sparse_layers = active = expert_width = shared = 0
+    if experts > 1:
+        first, idle = config.optional("first_k_dense_replace"), config.numbers("mlp_only_layers")
+        keys = ("decoder_sparse_step", "interleave_moe_layer_step", "expert_layer_period")
+        period = config.size(*keys, default=1)
+        sparse_layers = sum((n + 1) % period == 0 and n not in idle for n in range(first, layers))
+        active = config.size("num_experts_per_tok", "experts_per_token", "top_k_experts")
+        if active > experts:
+            raise config.error(f"a token takes {active} experts, but there are {experts}")
+        expert_width = config.size("moe_intermediate_size", "intermediate_size")
+        shared = config.optional("n_shared_experts") * expert_width
+        shared += config.optional("shared_expert_intermediate_size", "shared_intermediate_size")
+    width = 0
+    if sparse_layers < layers or config.values.get("enable_moe_block"):
+        keys = ("intermediate_size_mlp", "intermediate_size", "n_inner")
+        width = 0 if usual == 0 else config.size(*keys, "ffn_dim", default=usual)
+        shared += width * bool(config.values.get("enable_moe_block"))
+    widths = (layers - sparse_layers) * width + sparse_layers * shared
+    return {
+        "mlp_weights": (2 if ungated else 3) * hidden * widths,
+        "expert_layers": sparse_layers,
+        "experts": experts if sparse_layers else 0,
+        "active_experts": active,
+        "expert_width": expert_width,
+    }

@@ -1,0 +1,73 @@
+"""A step as a cost model sees it, and what every cost model answers."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from warmturn.core import Step
+
+Real = Any
+"""A number, or a numpy array of them: one formula serves a step, a run of steps and a fit."""
+
+
+class Work(NamedTuple):
+    """Where copies of attention step together, the most that any one of them has."""
+
+    tokens: Real = 0
+    sequences: Real = 0
+    samples: Real = 0  # Rows whose logits are needed.
+    prompt_tokens: Real = 0  # Those of `tokens` that are not a reply's newest or a guess.
+    context: Real = 0  # Positions whose keys and values full attention reads,
+    window_context: Real = 0  # and those that a sliding window does.
+    pairs: Real = 0  # Of a query and a key, in chunks of more than one token.
+    window_pairs: Real = 0
+    all_tokens: Real = 0  # Over all the copies.
+
+    @classmethod
+    def of(cls, step: Step, window: int) -> "Work":
+        samples = prompt = context = window_context = pairs = window_pairs = 0
+        for chunk in step.chunks:
+            start, count = chunk.start, chunk.count
+            context += start + count
+            samples += chunk.samples
+            if window:
+                window_context += min(start, window - 1) + count
+            if count > 1:
+                pairs += count * start + count * (count + 1) // 2
+                rising = min(max(window - start, 0), count)
+                window_pairs += rising * start + rising * (rising + 1) // 2
+                window_pairs += (count - rising) * window
+                prompt += 0 if chunk.guesses else count
+        tokens, sequences = step.num_tokens, len(step.chunks)
+        samples += step.num_guesses
+        return cls(
+            tokens, sequences, samples, prompt, context, window_context, pairs, window_pairs, tokens
+        )
+
+    @classmethod
+    def together(cls, works: Sequence["Work"]) -> "Work":
+        if len(works) == 1:
+            return works[0]
+        busiest = cls(*map(max, zip(*works, strict=True)))
+        return busiest._replace(all_tokens=sum(work.tokens for work in works))
+
+
+class Price(NamedTuple):
+    stages: list[Real]  # Seconds in each stage of the pipeline.
+    transfer: Real = 0.0  # Of those, spent waiting for the link between attention and FFN.
+
+
+class Delays(NamedTuple):
+    """What a request pays outside the steps, in seconds."""
+
+    request_s: float  # HTTP, templating and the queues between processes, both ways.
+    token_s: float  # For each token of its prompt.
+    handover_s: float  # For setting up a transfer of KV.
+
+
+class CostModel(Protocol):
+    @property
+    def delays(self) -> Delays: ...
+
+    def price(self, work: Work) -> Price:
+        """The two contexts may be arrays, for a run of steps. Each element is then, bit for bit,
+        the price of that step alone."""
