@@ -7,7 +7,10 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from warmturn.backends.identity import Report
+from warmturn.backends.settings import BackendSettings
 from warmturn.checkpoints.adapter import Adapter
+from warmturn.models.model import Model
 
 NO_ADAPTER = -1
 
@@ -44,6 +47,15 @@ class Backend(Protocol):
     def numerics(self) -> dict[str, str]:
         """All that decides the bits besides the model: backend, instruction set, formats."""
 
+    def identities(self) -> list[Report]:
+        """After `load`: one for each rank and role. The model's predictor has the role "draft"."""
+
+    def drafter(self, model: Model, settings: BackendSettings) -> "Backend":
+        """A backend for a smaller model, with a cache of its own, on the last pipeline stage.
+
+        The two are used in turns by one thread. It is closed first.
+        """
+
     def copy_block(self, group: int, source: int, target: int) -> None: ...
 
     def export_block(self, group: int, block: int, stop: int) -> NDArray[np.uint8]:
@@ -66,6 +78,21 @@ class Backend(Protocol):
         """[len(rows), vocabulary] for at most `MAX_LOGIT_ROWS` rows of the last `forward`.
 
         The caller may change the array. It is valid until the next call.
+        """
+
+    def predict(
+        self,
+        sources: Sequence[int],
+        tokens: Sequence[int],
+        spans: Sequence[Span],
+        rows: Sequence[int],
+        *,
+        again: bool = False,
+    ) -> NDArray[np.float32]:
+        """Runs `Model.predictor` over the spans, and returns the logits of some of their rows.
+
+        Row i embeds tokens[i], and reads row sources[i] of the last `forward`, or with `again`
+        of the last `predict`. No span has an adapter. `rows` is as for `logits`, and may be empty.
         """
 
     def set_adapter(self, slot: int, adapter: Adapter | None) -> None:

@@ -4,6 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from warmturn.backends.identity import Role
+from warmturn.models.source import ModelSource
+
+PleMode = Literal["device", "offload", "pull"]
+
 CompileMode = Literal["NONE", "INDUCTOR"]
 GraphMode = Literal["NONE", "PIECEWISE", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE"]
 
@@ -35,5 +40,10 @@ class BackendSettings:
     pipeline_parallel_size: int = 1
     ray_address: str | None = None
     origin: Origin | None = None  # Needed where there are several ranks.
+    role: Role = "target"
+    source: ModelSource | None = None  # From which another process builds the same model.
+    ple_mode: PleMode = "device"
+    compile_mode: str | None = None  # None leaves these two to the backend.
+    graph_mode: str | None = None
     on_load: Callable[[int, int], None] | None = None
     """Called with the bytes of weights loaded so far, and their total."""

@@ -46,6 +46,12 @@ class Joined(StoredTensor):
         views = [self._parts[owner].rows(inner[owners == owner]) for owner in used]
         return views, np.argsort(np.argsort(owners, kind="stable"))
 
+    def memory_map(self) -> list[NDArray[Any]] | None:
+        maps = [part.memory_map() for part in self._parts]
+        runs = [run for each in maps for run in each or ()]
+        plain = all(maps) and not self._interleaved and len({run.dtype for run in runs}) == 1
+        return runs if plain else None
+
     def _between(self, start: int, stop: int) -> tuple[list[StoredTensor], Indices]:
         return self._gather(np.arange(start, min(stop, self.shape[0])))
 

@@ -1,6 +1,7 @@
 """Files and folders as the readers see them, whether they are here or still on the hub."""
 
 import json
+import mmap
 import os
 import weakref
 from abc import ABC, abstractmethod
@@ -82,6 +83,16 @@ class LocalFile(File):
                 raise ModelError(f"{self.name} was truncated while it was being read.")
             done += got
         return data
+
+    @cached_property
+    def mapping(self) -> mmap.mmap:
+        """For rows that are looked up here and there, and never read whole."""
+        try:
+            mapping = mmap.mmap(self._descriptor, self.size, access=mmap.ACCESS_READ)
+        except (OSError, ValueError) as error:
+            raise ModelError(f"Cannot map {self.name}: {error}. Use another ple_mode.") from None
+        mapping.madvise(mmap.MADV_RANDOM)
+        return mapping
 
     def sha256(self, on_progress: Progress | None = None) -> str:
         return file_hash(self._path, self._descriptor, on_progress)

@@ -62,6 +62,11 @@ class FileTensor(StoredTensor):
             )
         return values.astype(np.float32) if self.dtype == np.float64 else values
 
+    def memory_map(self) -> list[NDArray[Any]] | None:
+        if self.dtype.name not in ("float32", "float16", "bfloat16"):
+            return None
+        return [np.ndarray(self.shape, self.dtype, self._file.local().mapping, self._offset)]
+
     def peek(self) -> NDArray[Any]:
         """All its values, in one row, without downloading the file."""
         data = self._file.peek(self._offset, self.shape[0] * self._row_bytes)

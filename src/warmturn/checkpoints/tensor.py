@@ -82,6 +82,10 @@ class StoredTensor(ABC):
         """These rows as they are quantised. Only for a tensor that has a `quantization`."""
         raise TypeError(f"{self.name} is not quantised")
 
+    def memory_map(self) -> list[NDArray[Any]] | None:
+        """What `read` gives, in runs of rows that lie in mapped files. None if it is computed."""
+        return None
+
     def floats(self) -> NDArray[np.float32]:
         """The whole tensor, for small ones."""
         return np.ascontiguousarray(self.read(0, self.shape[0]), dtype=np.float32)

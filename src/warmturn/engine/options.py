@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args, get_origin
 
 from warmturn.backends.settings import CompileMode, GraphMode
+from warmturn.core.drafts import MAX_DRAFT_TOKENS
 from warmturn.errors import ConfigError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -19,6 +20,8 @@ UNAVAILABLE: dict[str, object] = {
     "ple_mode": None,
 }
 
+_LISTS = {"lora_modules": "NAME=PATH", "expect": "KEY=VALUE"}
+
 _MINIMUMS = {
     "threads": 1,
     "max_model_len": 2,
@@ -27,6 +30,7 @@ _MINIMUMS = {
     "kv_cache_tokens": 2,
     "max_loras": 0,
     "max_lora_rank": 1,
+    "num_speculative_tokens": 1,
     "tensor_parallel_size": 1,
     "pipeline_parallel_size": 1,
 }
@@ -66,6 +70,25 @@ class EngineOptions:
         The most adapters in use at once. Requests for others wait their turn.
     max_lora_rank
         The highest rank an adapter may have.
+    speculative
+        Guess tokens and check them in bulk: from repeated text (suffix), with a smaller model
+        (draft) or with the model's own multi-token prediction layer (mtp). No reply changes.
+    draft_model
+        The smaller model of speculative=draft.
+    num_speculative_tokens
+        Always guess this many tokens, 63 at most. By default it follows acceptance and load.
+    ple_mode
+        Where per-layer embedding tables lie: with the weights (device), in the mapped checkpoint
+        (offload) or in one process for the whole machine (pull). auto is device, or offload
+        where that would hold a table twice.
+    compile_mode
+        How the model is compiled. By default the backend chooses.
+    graph_mode
+        What is captured and replayed. By default the backend chooses.
+    allow_mode_mismatch
+        Start even if the compile or graph mode that runs is not the one asked for.
+    expect
+        Refuse to start unless the launch identity has these values, each as KEY=VALUE.
     gpu_memory_utilization
         The share of each GPU's memory to use. The KV cache gets what the model leaves of it.
     compile_mode
@@ -96,6 +119,14 @@ class EngineOptions:
     lora_modules: tuple[str, ...] = ()
     max_loras: int = 4
     max_lora_rank: int = 64
+    speculative: Literal["off", "suffix", "draft", "mtp"] = "off"
+    draft_model: str | None = None
+    num_speculative_tokens: int | None = None
+    ple_mode: Literal["auto", "device", "offload", "pull"] = "auto"
+    compile_mode: str | None = None
+    graph_mode: str | None = None
+    allow_mode_mismatch: bool = False
+    expect: tuple[str, ...] = ()
     gpu_memory_utilization: float = 0.9
     compile_mode: CompileMode | None = None
     graph_mode: GraphMode | None = None
@@ -112,6 +143,21 @@ class EngineOptions:
         if self.lora_modules and self.max_loras == 0:
             raise ConfigError("lora_modules needs max_loras of 1 or more.", param="max_loras")
         self.adapters()
+        self._check_speculation()
+
+    def _check_speculation(self) -> None:
+        if (self.speculative == "draft") != bool(self.draft_model):
+            raise ConfigError(
+                "speculative=draft and draft_model go together. Give both or neither.",
+                param="draft_model",
+            )
+        count = self.num_speculative_tokens
+        if count and (self.speculative == "off" or count > MAX_DRAFT_TOKENS):
+            raise ConfigError(
+                f"num_speculative_tokens is {count}, with speculative={self.speculative}. "
+                f"It needs a drafter, and is {MAX_DRAFT_TOKENS} at most.",
+                param="num_speculative_tokens",
+            )
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "EngineOptions":
@@ -121,8 +167,10 @@ class EngineOptions:
         for name, value in keywords.items():
             if name not in names:
                 refuse_option(name, value, names)
+            elif name == "draft_model" and isinstance(value, os.PathLike):
+                given[name] = os.fspath(value)
             elif value is not None:
-                given[name] = _listed(value) if name == "lora_modules" else value
+                given[name] = _listed(value) if name in _LISTS else value
         return cls(**given)
 
     def adapters(self) -> dict[str, str]:
@@ -178,9 +226,9 @@ def _check(name: str, kind: object, value: object) -> None:
         wanted = "a share above 0 and at most 1"
     elif kind is bool:
         valid, wanted = isinstance(value, bool), "True or False"
-    elif name == "lora_modules":
+    elif name in _LISTS:
         valid = isinstance(value, tuple) and all(isinstance(entry, str) for entry in value)
-        wanted = "a dict of names and paths, or a list of NAME=PATH"
+        wanted = f"a dict, or a list of {_LISTS[name]}"
     else:
         valid, wanted = isinstance(value, str), "a string"
     if not valid:

@@ -32,6 +32,7 @@ class Config:
     model: str
     values: Mapping[str, Any]
     max_model_len: int | None = None
+    mtp: bool = False  # Whether to declare the multi-token prediction layer too.
 
     def with_defaults(self, **defaults: Any) -> "Config":
         """Real files leave out what equals the family's default. A null they hold stays null."""

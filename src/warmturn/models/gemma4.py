@@ -192,11 +192,12 @@ def _layer_inputs(config: Config, scope: Scope, embedding: TokenEmbedding) -> La
         return None
     vocab, total = embedding.table.outputs, config.layers * width
     config.require(vocab_size_per_layer_input=vocab)
+    table = replace(scope.table("embed_tokens_per_layer", vocab, total), ple=True)
     return LayerInputs(
         embedding,
         scope.matrix({"per_layer_model_projection": total}, embedding.table.inputs, min_bits=8),
         rms_norm(config, scope / "per_layer_projection_norm", width),
-        TokenEmbedding(scope.table("embed_tokens_per_layer", vocab, total), width**0.5),
+        TokenEmbedding(table, width**0.5),
     )
 
 
@@ -240,9 +241,11 @@ def build(config: Config, root: Scope) -> Model:
     config.require(use_bidirectional_attention="vision")  # Text is causal either way.
     config = config.with_defaults(**DEFAULTS)
     embedding, head = gemma3.ends(config, root, offset=0)
-    layers = _layers(config, root, _layer_inputs(config, root / "model", embedding))
+    inputs = _layer_inputs(config, root / "model", embedding)
+    layers = _layers(config, root, inputs)
+    ple_layer_ids = range(1, len(layers) + 1) if inputs else ()
     positions = config.size("max_position_embeddings")
-    return Model(embedding, layers, head, head.matrix.outputs, positions)
+    return Model(embedding, layers, head, head.matrix.outputs, positions, ple_layer_ids)
 
 
 def build_unified(config: Config, root: Scope) -> Model:

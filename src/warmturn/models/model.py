@@ -17,6 +17,20 @@ class Layer(Protocol):
     def __call__(self, ops: Ops[T], x: T) -> T: ...
 
 
+@dataclass(frozen=True)
+class Predictor:
+    """A multi-token prediction layer. It keeps keys and values, but no recurrent state.
+
+    At position p, `layer` reads entry(the last layer's output at p), and embeds token p + 1.
+    `head` turns its output into logits for token p + 2. To guess further, `layer` reads its own
+    output at position p + 1.
+    """
+
+    entry: Layer | None
+    layer: Layer
+    head: Layer
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     """Logits are head(layers[-1](... layers[0](embedding))). The head works row by row.
@@ -29,6 +43,12 @@ class Model:
     head: Layer
     vocab_size: int
     max_positions: int
+    ple_layer_ids: Sequence[int] = ()  # From 1. The predictor's layer follows the model's last.
+    predictor: Predictor | None = None  # Only if asked for. Its states lie in the model's blocks.
+
+    @property
+    def ple_tables(self) -> list[Matrix]:
+        return [matrix for matrix in self.find(Matrix) if matrix.ple]
 
     def find(self, kind: type[Item]) -> list[Item]:
         """Each weight, rope or state of this kind, once however many layers use it."""

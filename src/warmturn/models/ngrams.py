@@ -69,4 +69,4 @@ def _table(config: Config, scope: Scope, rows: int, width: int) -> Matrix:
             for index, start in enumerate(range(0, rows, each))
         ]
         weight = Joined(f"{scope.prefix}weight", shards)
-    return Matrix((Part(scope.prefix.rstrip("."), weight),), min_bits=8, adaptable=False)
+    return Matrix((Part(scope.prefix.rstrip("."), weight),), min_bits=8, adaptable=False, ple=True)

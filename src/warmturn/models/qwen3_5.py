@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from warmturn.models import mtp
 from warmturn.models.blocks import (
     FULL,
     Heads,
@@ -136,15 +137,22 @@ def build(
     config: Config, root: Scope, feed_forward: Callable[[Config, Scope], Layer] = mlp
 ) -> Model:
     config = config.with_defaults(**DEFAULTS, partial_rotary_factor=0.25)
-    ropes, layers = Ropes(config), []
-    for scope, recurrent in zip(layer_scopes(config, root), recurrent_layers(config), strict=True):
+    ropes = Ropes(config)
+
+    def layer(scope: Scope, recurrent: bool) -> Layer:
         mixer: Layer = (
             gated_delta_net(config, scope / "linear_attn")
             if recurrent
             else gated_attention(config, scope / "self_attn", ropes)
         )
-        layers.append(block(config, scope, mixer, feed_forward(config, scope / "mlp"), offset=1))
-    return decoder(config, root, layers, offset=1)
+        return block(config, scope, mixer, feed_forward(config, scope / "mlp"), offset=1)
+
+    layers = list(map(layer, layer_scopes(config, root), recurrent_layers(config)))
+    model = decoder(config, root, layers, offset=1)
+    if not config.mtp:
+        return model
+    names = mtp.Names.find(config, root)
+    return mtp.with_fused_predictor(model, config, names, layer(names.block, False), offset=1)
 
 
 def build_moe(config: Config, root: Scope) -> Model:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from warmturn.core.state import BLOCK_SIZE
-from warmturn.models import qwen3_5
+from warmturn.models import mtp, qwen3_5
 from warmturn.models.blocks import (
     FULL,
     Head,
@@ -18,7 +18,7 @@ from warmturn.models.blocks import (
 )
 from warmturn.models.config import Config
 from warmturn.models.experts import shared_and_routed_mlp
-from warmturn.models.model import Layer, Model
+from warmturn.models.model import Layer, Model, Predictor
 from warmturn.models.ngrams import ngram_table
 from warmturn.models.ops import Convolution, NgramTable, Ops, SparseIndex, T
 from warmturn.models.rope import max_positions
@@ -158,6 +158,26 @@ class Embedding:
         return self.streams.copies(ops, ops.embed(self.table))
 
 
+@dataclass(frozen=True)
+class PredictorLayer:
+    """Adds the next token's embedding to a projection of each stream, then runs a usual block."""
+
+    streams: Streams
+    table: Matrix
+    embedding_norm: RMSNorm
+    embedding_projection: Matrix
+    hidden_norm: StreamNorm
+    hidden_projection: Matrix
+    join: mtp.SideBySide
+    block: Block
+
+    def __call__(self, ops: Ops[T], x: T) -> T:
+        own = ops.linear(self.embedding_norm(ops, ops.embed(self.table)), self.embedding_projection)
+        streams = ops.split(self.hidden_norm(ops, x), [self.streams.width] * self.streams.count)
+        parts = [ops.add(ops.linear(stream, self.hidden_projection), own) for stream in streams]
+        return self.block(ops, self.join(ops, parts))
+
+
 def _streams(config: Config) -> Streams:
     return Streams(config.size("hc_count", least=2), config.size("hidden_size"))
 
@@ -205,10 +225,15 @@ def _sparse_attention(config: Config, scope: Scope, ropes: Ropes) -> SparseAtten
     )
 
 
-def _per_layer(config: Config, scope: Scope, index: int) -> PerLayerEmbedding | None:
+def _ple_layer_ids(config: Config) -> list[int]:
     ids = sorted(set(config.items("ple_layer_ids", int))) if "ple_layer_ids" in config else []
     if ids and not 1 <= ids[0] <= ids[-1] <= config.layers:
         config.reject("ple_layer_ids", f"a list of layers from 1 to {config.layers}")
+    return ids
+
+
+def _per_layer(config: Config, scope: Scope, index: int) -> PerLayerEmbedding | None:
+    ids = _ple_layer_ids(config)
     if index + 1 not in ids:
         return None
     ngrams = ngram_table(config, scope / "ple_embedding", ids.index(index + 1))
@@ -226,6 +251,23 @@ def _per_layer(config: Config, scope: Scope, index: int) -> PerLayerEmbedding | 
     )
 
 
+def _predictor(
+    config: Config, names: mtp.Names, block: Block, table: Matrix, head: Matrix
+) -> Predictor:
+    streams = _streams(config)
+    layer = PredictorLayer(
+        streams,
+        table,
+        rms_norm(config, names.scope("enorm"), offset=1),
+        names.matrix("e_proj", streams.width, streams.width),
+        _stream_norm(config, names.scope("hnorm")),
+        names.matrix("h_proj", streams.width, streams.width),
+        mtp.SideBySide.of(streams.count, streams.width),
+        block,
+    )
+    return Predictor(None, layer, Head(_merge(config, names.scope("hyper_connection_mixer")), head))
+
+
 def build(
     config: Config,
     root: Scope,
@@ -233,23 +275,29 @@ def build(
 ) -> Model:
     config = config.with_defaults(**DEFAULTS)
     ropes, recurrent = Ropes(config), qwen3_5.recurrent_layers(config, ATTENTION_TYPES)
-    layers = []
-    for index, scope in enumerate(layer_scopes(config, root)):
+
+    def block(index: int, scope: Scope) -> Block:
         mixer: Layer = (
             qwen3_5.gated_delta_net(config, scope / "linear_attn")
-            if recurrent[index]
+            if index < len(recurrent) and recurrent[index]
             else _sparse_attention(config, scope / "self_attn", ropes)
         )
-        block = Block(
+        return Block(
             _per_layer(config, scope / "ple", index),
             _connect(config, scope / "attn_hyper_connection", mixer),
             _connect(config, scope / "mlp_hyper_connection", feed_forward(config, scope / "mlp")),
         )
-        layers.append(block)
+
+    layers = [block(index, scope) for index, scope in enumerate(layer_scopes(config, root))]
     table, matrix = vocabulary(config, root)
     head = Head(_merge(config, root / "model" / "hyper_connection_mixer"), matrix)
     embedding = Embedding(_streams(config), table)
-    return Model(embedding, layers, head, matrix.outputs, max_positions(config))
+    positions, ids = max_positions(config), _ple_layer_ids(config)
+    predictor = None
+    if config.mtp:
+        names = mtp.Names.find(config, root)
+        predictor = _predictor(config, names, block(len(layers), names.block), table, matrix)
+    return Model(embedding, layers, head, matrix.outputs, positions, ids, predictor)
 
 
 def build_dense(config: Config, root: Scope) -> Model:

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 
 from warmturn.checkpoints.base import Checkpoint
-from warmturn.errors import ModelError
+from warmturn.errors import ConfigError, ModelError
 from warmturn.models import (
     gemma3,
     gemma4,
     gpt2,
     gpt_oss,
     llama,
+    mellum,
     mistral,
     qwen2,
     qwen3,
@@ -28,6 +29,7 @@ FAMILIES: dict[str, Callable[[Config, Scope], Model]] = {
     "gpt2": gpt2.build,
     "gpt_oss": gpt_oss.build,
     "llama": llama.build,
+    "mellum": mellum.build,
     "ministral": mistral.build,
     "mistral": mistral.build,
     "qwen2": qwen2.build,
@@ -45,12 +47,14 @@ FAMILIES: dict[str, Callable[[Config, Scope], Model]] = {
 GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
-def build_model(checkpoint: Checkpoint, max_model_len: int | None = None) -> Model:
+def build_model(
+    checkpoint: Checkpoint, max_model_len: int | None = None, *, mtp: bool = False
+) -> Model:
     """Declares the checkpoint's layers, reading no weights but its small vectors.
 
     `max_model_len` settles the rope scalings that would otherwise follow a sequence's length.
     """
-    config = Config(checkpoint.name, checkpoint.config, max_model_len)
+    config = Config(checkpoint.name, checkpoint.config, max_model_len, mtp)
     model_type = checkpoint.config.get("model_type")
     family = str(model_type).removesuffix("_text")
     if family not in FAMILIES:
@@ -64,7 +68,14 @@ def build_model(checkpoint: Checkpoint, max_model_len: int | None = None) -> Mod
         config.require(per_layer_config={})
     if not family.startswith("gemma"):
         config.require(final_logit_softcapping=None)
-    return FAMILIES[family](config, Scope(checkpoint))
+    model = FAMILIES[family](config, Scope(checkpoint))
+    if mtp and model.predictor is None:
+        raise ConfigError(
+            f"{checkpoint.name} is a {family} model, which has no multi-token prediction layer: "
+            "Qwen3.5, Qwen4 and Mellum do. Set speculative to suffix or draft.",
+            param="speculative",
+        )
+    return model
 
 
 def _check_class(config: Config, family: str) -> None:

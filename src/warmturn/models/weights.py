@@ -34,6 +34,7 @@ class Matrix:
     shard: Shard | None = None  # The axis that tensor parallelism splits.
     min_bits: int = 4  # Quantising at load goes no lower than this.
     adaptable: bool = True  # Tables that rows are looked up in take no adapter.
+    ple: bool = False  # A per-layer embedding table, which `ple_mode` may keep elsewhere.
 
     @property
     def inputs(self) -> int:

@@ -1,0 +1,97 @@
+"""What one rank says that it is running. Every value is read from a live object, not a setting."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+Role = Literal["target", "draft"]
+
+_PHASES = {
+    "FULL_DECODE_ONLY": {"prefill": "NONE", "decode": "FULL"},
+    "FULL_AND_PIECEWISE": {"prefill": "PIECEWISE", "decode": "FULL"},
+}
+
+
+@dataclass(frozen=True)
+class TableIdentity:
+    """One per-layer embedding table."""
+
+    name: str  # Equal on the ranks that need the same rows.
+    method: str  # The `ple_mode` that it implements.
+    backend: str  # Class@transport.
+    dtype: str  # Of the rows as they are held.
+    holder: str  # Equal on the ranks that read the same copy.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Place:
+    role: Role
+    stage: int = 0  # Of the pipeline.
+    rank: int = 0  # Within the stage.
+
+    @property
+    def label(self) -> str:
+        return f"PP{self.stage}_TP{self.rank}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Identity(Place):
+    backend: str
+    device: str
+    isa: str
+    weights: str
+    ple_mode: str
+    tables: tuple[TableIdentity, ...] = ()
+    breakable: bool = False  # Whether graph capture may be interrupted by eager operations.
+    compile_mode: str = "NONE"
+    plans: Mapping[str, str] = field(default_factory=dict)
+    """The graph mode of each plan that is built: one under any name, or "prefill" and "decode"."""
+    host: str = ""  # Equal on the ranks of one machine.
+
+    @property
+    def graph_mode(self) -> str:
+        if len(self.plans) < 2:
+            return next(iter(self.plans.values()), "unresolved")
+        return ",".join(f"{phase}:{mode}" for phase, mode in self.plans.items())
+
+    def runs_graph_mode(self, asked: str) -> bool:
+        """False if a plan is neither in this mode nor in what the mode means for its phase."""
+        phases = _PHASES.get(asked, {})
+        return all(mode in (asked, phases.get(phase)) for phase, mode in self.plans.items())
+
+    def values(self) -> dict[str, str]:
+        """The fields of its log line, in order."""
+
+        def joined(read: Callable[[TableIdentity], str]) -> str:
+            return ",".join(dict.fromkeys(map(read, self.tables))) or "none"
+
+        return {
+            "backend": self.backend,
+            "device": self.device,
+            "isa": self.isa,
+            "weights": self.weights,
+            "ple_backend": joined(lambda table: table.backend),
+            "ple_method": joined(lambda table: table.method),
+            "ple_weight_dtype": joined(lambda table: table.dtype),
+            "breakable": "ON" if self.breakable else "OFF",
+            "compile_mode": self.compile_mode,
+            "graph_mode": self.graph_mode,
+            "role": self.role,
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unavailable(Place):
+    cause: str
+
+
+Report = Identity | Unavailable
+
+
+def report(place: Place, read: Callable[[], Identity]) -> Report:
+    """A failure to report must not stop a boot."""
+    try:
+        return read()
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        return Unavailable(role=place.role, stage=place.stage, rank=place.rank, cause=cause)
