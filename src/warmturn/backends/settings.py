@@ -14,15 +14,6 @@ GraphMode = Literal["NONE", "PIECEWISE", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE
 
 
 @dataclass(frozen=True)
-class Origin:
-    """Where another process finds the same model."""
-
-    name: str
-    revision: str | None = None
-    max_model_len: int | None = None
-
-
-@dataclass(frozen=True)
 class BackendSettings:
     device: str = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
@@ -39,11 +30,8 @@ class BackendSettings:
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     ray_address: str | None = None
-    origin: Origin | None = None  # Needed where there are several ranks.
     role: Role = "target"
     source: ModelSource | None = None  # From which another process builds the same model.
     ple_mode: PleMode = "device"
-    compile_mode: str | None = None  # None leaves these two to the backend.
-    graph_mode: str | None = None
     on_load: Callable[[int, int], None] | None = None
     """Called with the bytes of weights loaded so far, and their total."""

@@ -15,9 +15,6 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # Options of the interface that this version cannot honour, with the value that asks for nothing.
 UNAVAILABLE: dict[str, object] = {
     "kv_cache_dir": None,
-    "speculative": "off",
-    "draft_model": None,
-    "ple_mode": None,
 }
 
 _LISTS = {"lora_modules": "NAME=PATH", "expect": "KEY=VALUE"}
@@ -81,10 +78,6 @@ class EngineOptions:
         Where per-layer embedding tables lie: with the weights (device), in the mapped checkpoint
         (offload) or in one process for the whole machine (pull). auto is device, or offload
         where that would hold a table twice.
-    compile_mode
-        How the model is compiled. By default the backend chooses.
-    graph_mode
-        What is captured and replayed. By default the backend chooses.
     allow_mode_mismatch
         Start even if the compile or graph mode that runs is not the one asked for.
     expect
@@ -123,8 +116,6 @@ class EngineOptions:
     draft_model: str | None = None
     num_speculative_tokens: int | None = None
     ple_mode: Literal["auto", "device", "offload", "pull"] = "auto"
-    compile_mode: str | None = None
-    graph_mode: str | None = None
     allow_mode_mismatch: bool = False
     expect: tuple[str, ...] = ()
     gpu_memory_utilization: float = 0.9

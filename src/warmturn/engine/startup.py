@@ -9,7 +9,7 @@ from typing import Any
 
 from warmturn import core
 from warmturn.backends.base import Backend, Footprint
-from warmturn.backends.settings import BackendSettings, Origin
+from warmturn.backends.settings import BackendSettings
 from warmturn.checkpoints import Checkpoint, open_checkpoint
 from warmturn.engine import machine
 from warmturn.engine.generation import Context
@@ -21,6 +21,7 @@ from warmturn.engine.sizing import Sizes, choose_sizes
 from warmturn.engine.stepper import Stepper
 from warmturn.models import build_model
 from warmturn.models.model import Model
+from warmturn.models.source import ModelSource
 from warmturn.text import TextModel
 
 log = logging.getLogger("warmturn.engine")
@@ -71,7 +72,7 @@ def load(
         tensor_parallel_size=options.tensor_parallel_size,
         pipeline_parallel_size=options.pipeline_parallel_size,
         ray_address=options.ray_address,
-        origin=Origin(os.fspath(name), options.revision, options.max_model_len),
+        source=ModelSource(os.fspath(name), options.revision, options.max_model_len),
         on_load=observer.load,
     )
     remote = checkpoint.download_bytes > 0

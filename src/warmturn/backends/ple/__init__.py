@@ -9,7 +9,7 @@ __all__ = ["Rows", "Table", "open_table"]
 
 
 def open_table(matrix: Matrix, settings: BackendSettings, *, coded: bool = False) -> Table:
-    """For a `ple_mode` other than device. With `coded`, rows come as the codes they are stored in."""
+    """For any `ple_mode` but device. With `coded`, rows come as their stored codes."""
     [part] = matrix.parts
     if settings.ple_mode == "offload":
         return MappedTable(part, coded)
