@@ -11,9 +11,11 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import geometric_mean
 
+from limits import Limits
 from peer import PRECISIONS, Peer, add_peer_arguments, model_name
 
 from warmturn.bench.rows import ROWS, Row
+from warmturn.checkpoints import open_checkpoint
 from warmturn.engine.machine import available_threads
 
 
@@ -53,6 +55,7 @@ def theirs(
 
 def compare(peer: Peer, size: str, rows: list[Row], args: argparse.Namespace) -> None:
     mine, other, extra = defaultdict(float), defaultdict(float), defaultdict(float)
+    weight_bytes = {}
     for precision in args.precision:
         gguf = peer.gguf(size, precision)
         source = (model_name(size), [f"--quantization={PRECISIONS[precision].quantization}"])
@@ -64,20 +67,28 @@ def compare(peer: Peer, size: str, rows: list[Row], args: argparse.Namespace) ->
             for name, speed in speeds.items():
                 other[name, precision] = max(other[name, precision], speed)
                 mine[name, precision] = max(mine[name, precision], result["tokens_per_s"][name])
+            weight_bytes[precision] = result["weight_bytes"]
             beyond = result["peak_memory_bytes"] - result["weight_bytes"] - result["kv_bytes"]
             extra[precision] = max(extra[precision], beyond / 1e6)
 
-    print(f"\nSmolLM2-{size}, {args.threads} threads, {result['numerics']['kernels']}")
-    print(f"on {result['processor']}: warmturn / llama.cpp, in tokens per second\n")
-    print("| row |", " | ".join(args.precision), "| ratio |")
-    print("|---|" + "--:|" * (len(args.precision) + 1))
+    limits, config = Limits.measure(args.threads), open_checkpoint(model_name(size)).config
+    print(
+        f"\n{args.threads} threads of {result['processor']}, {result['numerics']['isa']}: {limits}\n"
+    )
+    print(f"| SmolLM2-{size} |", " | ".join(args.precision), "| ratio | share of the limit |")
+    print("|---|" + "--:|" * (len(args.precision) + 1) + "---|")
     for row in rows:
         pairs = [(mine[row.name, each], other[row.name, each]) for each in args.precision]
         cells = [f"{a:,.{1 if a < 100 else 0}f} / {b:,.{1 if b < 100 else 0}f}" for a, b in pairs]
         ratio = geometric_mean(a / b for a, b in pairs)
-        print(f"| {row.title} |", " | ".join(cells), f"| **{ratio:.2f}** |")
+        bounds = {each: limits.of(row, config, each, weight_bytes[each]) for each in args.precision}
+        shares = " ".join(
+            f"{mine[row.name, each] / most:.0%}" for each, (most, _) in bounds.items()
+        )
+        kinds = ", ".join(dict.fromkeys(kind for _, kind in bounds.values()))
+        print(f"| {row.title} |", " | ".join(cells), f"| **{ratio:.2f}** | {shares} of {kinds} |")
     cells = [f"{extra[precision]:.0f}" for precision in args.precision]
-    print("| our peak memory beyond weights and KV, MB |", " | ".join(cells), "| |", flush=True)
+    print("| our peak memory beyond weights and KV, MB |", " | ".join(cells), "| | |", flush=True)
 
 
 def main() -> None:

@@ -11,7 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
+from warmturn.backends.native import _native
+from warmturn.backends.native.isa import choose_isa
+from warmturn.backends.native.layout import Format
+
 _SWEPT_BYTES = 1 << 30  # Well past any processor's cache.
+_PEAK_ROUNDS = 1 << 24  # Some tens of milliseconds.
 
 
 def read_bandwidth(threads: int) -> float:
@@ -24,6 +29,20 @@ def read_bandwidth(threads: int) -> float:
             list(readers.map(np.max, shares))
             seconds.append(time.perf_counter() - start)
     return _SWEPT_BYTES / min(seconds)
+
+
+def peak_products(format: Format, threads: int) -> float:
+    """Multiplications a second with the kernels' instructions on registers: the best of five."""
+    isa, rates = choose_isa(), []
+    with ThreadPoolExecutor(threads) as workers:
+        for _ in range(5):
+            start = time.perf_counter()
+            runs = [
+                workers.submit(_native.multiply_at_peak, isa, format, _PEAK_ROUNDS)
+                for _ in range(threads)
+            ]
+            rates.append(sum(run.result() for run in runs) / (time.perf_counter() - start))
+    return max(rates)
 
 
 def peak_memory() -> int:

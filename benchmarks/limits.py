@@ -1,0 +1,41 @@
+"""The most tokens a second that this machine's memory and arithmetic allow on a row."""
+
+from dataclasses import dataclass
+
+from warmturn.backends.native.layout import Format
+from warmturn.bench import machine
+from warmturn.bench.rows import Row
+
+_FORMATS = {"bf16": Format.bf16, "int8": Format.q8, "int4": Format.q4}
+
+
+@dataclass(frozen=True)
+class Limits:
+    bytes_per_s: float
+    products_per_s: dict[str, float]  # By precision.
+
+    @classmethod
+    def measure(cls, threads: int) -> "Limits":
+        peaks = {name: machine.peak_products(each, threads) for name, each in _FORMATS.items()}
+        return cls(machine.read_bandwidth(threads), peaks)
+
+    def __str__(self) -> str:
+        peaks = ", ".join(f"{2e-9 * n:,.0f} in {name}" for name, n in self.products_per_s.items())
+        return f"{self.bytes_per_s / 1e9:.0f} GB/s read; billions of operations a second: {peaks}"
+
+    def of(self, row: Row, config: dict, precision: str, weight_bytes: int) -> tuple[float, str]:
+        """For a Llama model with tied embeddings: tokens a second, and which limit binds."""
+        width, layers = config["hidden_size"], config["num_hidden_layers"]
+        kv_width = width * config["num_key_value_heads"] // config["num_attention_heads"]
+        tokens = row.streams * row.prompt  # In one step.
+        positions = row.depth + (row.prompt + row.output) / 2
+        body = layers * width * (2 * width + 2 * kv_width + 3 * config["intermediate_size"])
+        head_precision = "bf16" if precision == "bf16" else "int8"
+        computing = (
+            tokens * body / self.products_per_s[precision]
+            + tokens * layers * 2 * width * positions / self.products_per_s["bf16"]
+            + row.streams * width * config["vocab_size"] / self.products_per_s[head_precision]
+        )
+        kv_bytes = row.streams * positions * layers * 2 * kv_width * 2
+        reading = (weight_bytes + kv_bytes) / self.bytes_per_s
+        return tokens / max(computing, reading), "arithmetic" if computing > reading else "memory"
