@@ -1,22 +1,26 @@
 """Records a model once, and replays it in one call for each step."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from warmturn.backends.base import MAX_LOGIT_ROWS, NO_ADAPTER, Footprint, Span
+from warmturn.backends.identity import Place, Report, report
 from warmturn.backends.native import _native
 from warmturn.backends.native.adapters import Adapters
 from warmturn.backends.native.cache import States
 from warmturn.backends.native.export import copy_in, copy_out
+from warmturn.backends.native.identity import identify, name_formats
 from warmturn.backends.native.isa import choose_isa
 from warmturn.backends.native.layout import Format
 from warmturn.backends.native.memory import Arena, Region
-from warmturn.backends.native.operations import Gather
 from warmturn.backends.native.ops import NativeOps
+from warmturn.backends.native.predictor import NativePredictor
 from warmturn.backends.native.program import Program
-from warmturn.backends.native.weights import Weights
+from warmturn.backends.native.routine import Routine, floats
+from warmturn.backends.native.weights import Weights, pack
 from warmturn.backends.portable import BlockFormat, Bytes
 from warmturn.backends.settings import BackendSettings
 from warmturn.checkpoints.adapter import Adapter
@@ -28,7 +32,9 @@ KERNEL_REVISION = 2
 
 
 class NativeBackend:
-    def __init__(self, model: Model, settings: BackendSettings) -> None:
+    def __init__(
+        self, model: Model, settings: BackendSettings, pool: _native.Pool | None = None
+    ) -> None:
         _check(settings)
         self._model, self._settings = model, settings
         self._isa = choose_isa()
@@ -40,7 +46,8 @@ class NativeBackend:
         self._portable = BlockFormat(model, 4 if settings.dtype == "float32" else 2)
         self._adapters = Adapters(settings, self._isa, self._work)
         self._groups = list(self._states.groups.values())
-        self._pool = _native.Pool(settings.threads)
+        self._pool = pool or _native.Pool(settings.threads)
+        self._routines: list[Routine] = []
         self._spans: Sequence[Span] = ()
         self._record()
         self.footprint = Footprint(
@@ -49,41 +56,48 @@ class NativeBackend:
 
     def _record(self) -> None:
         """The layers are one program. The head is another, which runs only for chosen rows."""
-        self._body = Program(self._settings.max_num_batched_tokens, self._settings.threads)
-        ops = NativeOps(self._body, self._weights, self._states, self._adapters)
-        hidden = ops.once(self._model.embedding)
-        for layer in self._model.layers:
-            hidden = layer(ops, hidden)
-        hidden.buffer.shareable = False
+        model, rows = self._model, self._settings.max_num_batched_tokens
+        self._layers = self._routine(rows, model.vocab_size, True)
+        hidden = self._layers.ops.once(model.embedding)
+        for layer in model.layers:
+            hidden = layer(self._layers.ops, hidden)
+        self._head = self._routine(MAX_LOGIT_ROWS, rows, False)
+        self._output = self._head.gather(hidden, model.head)
 
-        self._head = Program(MAX_LOGIT_ROWS, self._settings.threads)
-        ops = NativeOps(self._head, self._weights, self._states, self._adapters)
-        chosen = ops.produce(hidden.width, lambda out: Gather(hidden, out))
-        self._output = self._model.head(ops, chosen)
-        self._output.buffer.shareable = False
+        self._hashing = self._routine(rows, model.vocab_size, True)
+        for staging in self._weights.staged:
+            if staging.hashing:
+                self._hashing.ops.record(staging.hashing)
+        self._predictor = model.predictor and NativePredictor(
+            model.predictor, hidden, rows, model.vocab_size, self._routine
+        )
+
+    def _routine(self, rows: int, tokens: int, stateful: bool) -> Routine:
+        program = Program(rows, self._settings.threads)
+        ops = NativeOps(program, self._weights, self._states, self._adapters)
+        self._routines.append(Routine(ops, tokens, stateful))
+        return self._routines[-1]
 
     def load(self, num_blocks: Sequence[int]) -> None:
         for group, blocks in zip(self._groups, num_blocks, strict=True):
             group.reserve(blocks)
         self._weights.load()
-        self._body.place(self._work)
-        self._head.place(self._work)
-        scratch_bytes = max(self._body.scratch_bytes, self._head.scratch_bytes)
+        for staging in self._weights.staged:
+            staging.table = staging.open()
+        for routine in self._routines:
+            routine.ops.program.place(self._work)
+        scratch_bytes = max(routine.ops.program.scratch_bytes for routine in self._routines)
         scratch = self._work.take(scratch_bytes * self._settings.threads)
         self._work.reserve()
 
         self._limits = np.array([num_blocks, [group.window for group in self._groups]], np.int32)
-        self._layers = self._plan(self._body, self._model.vocab_size, self._limits, scratch)
-        self._top = self._plan(self._head, self._body.rows, self._limits[:, :0], scratch)
-        output = self._output
-        assert output.buffer.region
-        rows = output.buffer.region.bytes.view(np.float32).reshape(-1, output.buffer.row_bytes // 4)
-        self._logits = rows[:, output.first_column :][:, : self._model.vocab_size]
+        for routine in self._routines:
+            routine.plan = self._plan(routine, scratch)
+        self._logits = floats(self._output)[:, : self._model.vocab_size]
 
-    def _plan(
-        self, program: Program, tokens: int, limits: NDArray[np.int32], scratch: Region
-    ) -> _native.Plan:
-        blocks, windows = limits
+    def _plan(self, routine: Routine, scratch: Region) -> _native.Plan:
+        program, tokens = routine.ops.program, routine.tokens
+        blocks, windows = self._limits if routine.stateful else self._limits[:, :0]
         capacity = (
             *(program.rows, tokens, self._adapters.count),
             *(blocks.ctypes.data, windows.ctypes.data, len(blocks)),
@@ -94,17 +108,29 @@ class NativeBackend:
         return plan
 
     def numerics(self) -> dict[str, str]:
-        formats = sorted({weight.panels.format for weight in self._weights.all})
-        names = {Format.q8: "int8", Format.q4: "int4"}
+        held = [each.panels for each in self._weights.all]
+        held += [each.panels for each in self._weights.staged]
         return {
             "backend": "native",
             "device": "cpu",
             "isa": self._isa.partition("_")[0],
             "kernels": f"{self._isa}-{KERNEL_REVISION}",
-            "weights": ",".join(names.get(format, format.name) for format in formats),
+            "weights": name_formats(held),
             "quantization": self._settings.quantization,
             "kv": self._states.format.name,
         }
+
+    def identities(self) -> list[Report]:
+        roles = {self._settings.role: self._layers}
+        if self._predictor:
+            roles["draft"] = self._predictor.body
+        return [
+            report(Place(role=role), partial(identify, role, routine, self._model, self._isa))
+            for role, routine in roles.items()
+        ]
+
+    def drafter(self, model: Model, settings: BackendSettings) -> "NativeBackend":
+        return NativeBackend(model, settings, self._pool)
 
     def copy_block(self, group: int, source: int, target: int) -> None:
         self._groups[group].copy_block(source, target)
@@ -121,15 +147,30 @@ class NativeBackend:
 
     def forward(self, tokens: Sequence[int], spans: Sequence[Span]) -> None:
         self._spans = spans
-        self._layers.run(tokens, [(s.start, s.count, s.adapter, s.tables) for s in spans])
+        if staged := self._weights.staged:
+            self._hashing.run(tokens, spans)
+            for staging in staged:
+                pack(self._isa, staging.panels, staging.rows(tokens))
+        self._layers.run(tokens, spans)
 
     def logits(self, rows: Sequence[int]) -> NDArray[np.float32]:
+        slots = None
         if any(span.adapter != NO_ADAPTER for span in self._spans):
             slots = [span.adapter for span in self._spans for _ in range(span.count)]
-            self._top.run(rows, [(0, 1, slots[row], ()) for row in rows])
-        elif len(rows):
-            self._top.run(rows, [(0, len(rows), NO_ADAPTER, ())])
+        self._head.run_rows(rows, slots)
         return self._logits[: len(rows)]
+
+    def predict(
+        self,
+        sources: Sequence[int],
+        tokens: Sequence[int],
+        spans: Sequence[Span],
+        rows: Sequence[int],
+        *,
+        again: bool = False,
+    ) -> NDArray[np.float32]:
+        assert self._predictor is not None
+        return self._predictor.run(sources, tokens, spans, rows, again)
 
     def set_adapter(self, slot: int, adapter: Adapter | None) -> None:
         self._adapters.fill(slot, adapter)
@@ -137,7 +178,10 @@ class NativeBackend:
     def close(self) -> None:
         """Gives the memory back now, whoever still holds this object."""
         self._pool.stop()
-        self._layers = self._top = _native.Plan(self._isa, self._pool, (0,) * 8)  # Takes no rows.
+        for routine in self._routines:
+            routine.plan = None
+        for staging in self._weights.staged:
+            staging.close()
         self._logits = np.empty((0, 0), np.float32)
         self._adapters.clear()
         for arena in (self._work, self._weights.arena, *(group.arena for group in self._groups)):

@@ -254,7 +254,7 @@ class HashNgrams(Operation):
 @dataclass
 class EmbedRows(RowOperation):
     table: Panels
-    rows: Buffer
+    rows: Buffer | NDArray[np.int64]
     out: Tensor
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 import numpy as np
 
 from warmturn.backends.native import _native
-from warmturn.backends.native.layout import TILE, Argument, Buffer, Packed, Tensor
+from warmturn.backends.native.layout import TILE, Argument, Buffer, Packed, Panels, Tensor
 from warmturn.backends.native.memory import Arena, Region, round_up
 from warmturn.backends.native.operations import Linear, Operation, Structure
 
@@ -46,6 +46,10 @@ class Program:
             for buffer in buffers:
                 if buffer.shareable and buffer.region and last[buffer] == index:
                     free[buffer.region.size].append(buffer.region)
+
+    def matrices(self) -> set[Panels]:
+        values = (value for operation in self.operations for value in _arguments(operation))
+        return {value for value in values if isinstance(value, Panels)}
 
     def add_to(self, plan: _native.Plan) -> None:
         for operation in self.operations:

@@ -48,6 +48,9 @@ class Recorder:
         return out
 
     def embed(self, table: Matrix) -> Tensor:
+        if staging := self.weights.stage(table, self.program.rows):
+            panels, order = staging.panels, staging.order
+            return self.produce(table.inputs, lambda out: op.EmbedRows(panels, order, out))
         [weight] = self.weights.alike([table])
         return self.produce(table.inputs, lambda out: op.Embed(weight.panels, False, out))
 

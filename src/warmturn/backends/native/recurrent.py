@@ -44,15 +44,17 @@ def delta_rule(
 
 
 def embed_ngrams(recorder: Recorder, ngrams: NgramTable) -> Tensor:
-    [table] = recorder.weights.alike([ngrams.table])
-    longest = len(ngrams.multipliers)
+    table, longest = ngrams.table, len(ngrams.multipliers)
     heads = np.array([(head.length, head.first_row, head.rows) for head in ngrams.heads], np.uint64)
     assert all(h.length <= longest and h.first_row + h.rows <= table.outputs for h in ngrams.heads)
     multipliers, rows = np.array(ngrams.multipliers, np.uint64), Buffer(row_bytes=8 * len(heads))
     state = recorder.states.room(ngrams, 4 * longest)
-    recorder.record(
-        op.HashNgrams(heads, len(heads), multipliers, longest, ngrams.separator, state, rows)
-    )
+    hashing = op.HashNgrams(heads, len(heads), multipliers, longest, ngrams.separator, state, rows)
     recorder.program.need_scratch(multipliers.nbytes)
-    width = len(heads) * table.panels.inputs
-    return recorder.produce(width, lambda out: op.EmbedRows(table.panels, rows, out))
+    width = len(heads) * table.inputs
+    if staging := recorder.weights.stage(table, recorder.program.rows * len(heads)):
+        staging.hashing, rows.shareable = hashing, False
+        return recorder.produce(width, lambda out: op.EmbedRows(staging.panels, staging.order, out))
+    [weight] = recorder.weights.alike([table])
+    recorder.record(hashing)
+    return recorder.produce(width, lambda out: op.EmbedRows(weight.panels, rows, out))

@@ -5,14 +5,17 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from warmturn.backends import ple
 from warmturn.backends.native import _native
 from warmturn.backends.native.layout import PANEL, Format, Panels
 from warmturn.backends.native.memory import Arena, Region, round_up
+from warmturn.backends.native.staging import Staging
 from warmturn.backends.settings import BackendSettings
 from warmturn.checkpoints.tensor import Codes, Quantization
 from warmturn.models.weights import Matrix, Part
@@ -57,6 +60,8 @@ class Weights:
     def __init__(self, settings: BackendSettings, isa: str) -> None:
         self.arena = Arena("the weights")
         self.all: list[Weight] = []
+        self.staged: list[Staging] = []
+        self.ple_mode = settings.ple_mode
         self._settings, self._isa = settings, isa
         self._known: dict[tuple[Matrix, bool], list[Weight]] = {}
 
@@ -81,6 +86,16 @@ class Weights:
                 self._known[matrix, gated] = [self._lay_out(matrix.parts, form, gated)]
         return [self._known[matrix, gated][0] for matrix in matrices]
 
+    def stage(self, table: Matrix, rows: int) -> Staging | None:
+        """Room for so many of a table's rows, or None if all of it is to lie with the weights."""
+        if not table.ple or self.ple_mode == "device":
+            return None
+        form = self._form(table, table.parts[0])
+        panels = self._panels(form, table.inputs, round_up(rows, PANEL) // PANEL)
+        opener = partial(ple.open_table, table, self._settings, coded=not isinstance(form, Format))
+        self.staged.append(Staging(opener, panels, np.arange(rows, dtype=np.int64)))
+        return self.staged[-1]
+
     def _bits(self, matrix: Matrix) -> int:
         bits = {"int8": 8, "int4": 4}.get(self._settings.quantization)
         return max(bits or (32 if self._settings.dtype == "float32" else 16), matrix.min_bits)
@@ -97,16 +112,19 @@ class Weights:
             return Format.q4 if bits == 4 else Format.q8
         return Format.bf16 if bits == 16 and self._settings.dtype != "float32" else Format.f32
 
-    def _lay_out(self, parts: tuple[Part, ...], form: Format | Quantization, gated: bool) -> Weight:
+    def _panels(self, form: Format | Quantization, inputs: int, count: int) -> Panels:
         format, table = form if isinstance(form, Format) else Format[form.format], None
         if isinstance(form, Quantization) and form.table:
             table = (np.array(form.table) + 128).astype(np.uint8)
+        region = self.arena.take(Panels.size(format, inputs, count))
+        return Panels(region, format, inputs, count, table)
+
+    def _lay_out(self, parts: tuple[Part, ...], form: Format | Quantization, gated: bool) -> Weight:
         inputs, sides = parts[0].weight.shape[1], 2 if gated else 1
         count = sides * round_up(sum(part.outputs for part in parts) // sides, PANEL) // PANEL
-        region = self.arena.take(Panels.size(format, inputs, count))
+        panels = self._panels(form, inputs, count)
         has_bias = any(part.bias for part in parts)
         bias = self.arena.take(count * PANEL * 4) if has_bias else None
-        panels = Panels(region, format, inputs, count, table)
         self.all.append(Weight(parts, gated, panels, bias, isinstance(form, Quantization)))
         return self.all[-1]
 
