@@ -1,0 +1,15 @@
+# docker build -t warmturn .
+# docker run -p 127.0.0.1:8000:8000 -v warmturn:/data warmturn serve --host 0.0.0.0
+FROM python:3.12-bookworm AS build
+COPY . /source
+RUN python -m venv /opt/warmturn && /opt/warmturn/bin/pip install --no-cache-dir /source
+
+FROM python:3.12-slim-bookworm
+COPY --from=build /opt/warmturn /opt/warmturn
+RUN useradd --uid 1000 --create-home --home-dir /data warmturn
+USER warmturn
+ENV PATH=/opt/warmturn/bin:$PATH
+VOLUME /data
+EXPOSE 8000
+ENTRYPOINT ["warmturn"]
+CMD ["serve"]

@@ -1,0 +1,35 @@
+"""What the `warmturn` command does before any subcommand runs."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from warmturn.cli import COMMANDS, main
+
+
+def test_the_overview_lists_every_command_without_importing_any():
+    script = (
+        "import sys; from warmturn.cli import main; main(['--help']);"
+        "assert not {'cyclopts', 'rich', 'numpy'} & set(sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert all(f"\n  {name} " in done.stdout for name in COMMANDS)
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_command_has_help(name, capsys):
+    assert main([name, "--help"]) == 0
+    assert f"warmturn {name}" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
+def test_bash_completes_a_flag(capsys):
+    assert main(["completion", "bash"]) == 0
+    script = capsys.readouterr().out + (
+        "\nCOMP_WORDS=(warmturn serve --quant); COMP_CWORD=2; _warmturn; echo ${COMPREPLY[@]}"
+    )
+    done = subprocess.run(["bash"], input=script, capture_output=True, text=True)
+    assert done.stdout.split() == ["--quantization"], done.stderr
