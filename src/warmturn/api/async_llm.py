@@ -110,21 +110,24 @@ class AsyncLLM(BaseLLM):
         Without `stream`, each choice comes as one delta at its end. A `background` request runs
         only while no other wants to; with `max_new_tokens=0` it warms the cache.
         """
-        values = self._requests.settle(config, self.generation_config)
+        options = {"cache_salt": cache_salt, "priority": priority, "background": background}
+        return self.start(await self.prepare(prompt, config, adapter, stream=stream, **options))
+
+    async def prepare(
+        self,
+        prompt: Prompt | RawPrompt,
+        config: GenerationConfig | None,
+        adapter: str | None,
+        **options: Any,
+    ) -> messages.Request:
+        """The first half of `submit`, which makes every check."""
+        values, named = self._requests.settle(config, self.generation_config), self._named(adapter)
         make = partial(
-            self._requests.make,
-            self._engine.new_id(),
-            prompt,
-            values,
-            adapter=self._named(adapter),
-            cache_salt=cache_salt,
-            priority=priority,
-            background=background,
-            stream=stream,
+            self._requests.make, self._engine.new_id(), prompt, values, adapter=named, **options
         )
-        request = (
-            await asyncio.to_thread(make) if self._requests.is_slow(prompt, values) else make()
-        )
+        return await asyncio.to_thread(make) if self._requests.is_slow(prompt, values) else make()
+
+    def start(self, request: messages.Request) -> Stream:
         deltas = Stream(self._engine, request)
         self._send(request, deltas.receive)
         return deltas
@@ -144,9 +147,7 @@ class AsyncLLM(BaseLLM):
     def _named(self, adapter: str | None) -> Adapter | None:
         return None if adapter is None else self._adapters.by_name(adapter)
 
-    def _send(
-        self, command: messages.Request | messages.Query, receive: Callable[[messages.Event], bool]
-    ) -> None:
+    def _send(self, command: messages.Request, receive: Callable[[messages.Event], bool]) -> None:
         loop, router = asyncio.get_running_loop(), self._router
         if router is None or router.loop is not loop:
             router = self._router = Router(loop)
@@ -165,18 +166,8 @@ class AsyncLLM(BaseLLM):
         return await self._ask(query(self._engine.new_id(), checked, root))
 
     async def _ask(self, query: messages.Query) -> int:
-        answers: asyncio.Queue[messages.Event] = asyncio.Queue()
-
-        def receive(event: messages.Event) -> bool:
-            answers.put_nowait(event)
-            return True
-
-        self._send(query, receive)
-        answer = await answers.get()
-        if isinstance(answer, messages.Failure):
-            raise answer.error()
-        assert isinstance(answer, messages.Answer)
-        return answer.value
+        value: int = await asyncio.wrap_future(self._engine.ask(query))
+        return value
 
     async def _drive(self, jobs: Iterator[Job[Any]]) -> AsyncGenerator[list[Job[Any]]]:
         events: asyncio.Queue[list[messages.Event]] = asyncio.Queue()

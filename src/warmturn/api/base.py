@@ -9,6 +9,7 @@ from warmturn.api.adapters import Adapters
 from warmturn.api.batch import Job, checked_jobs, lenient_jobs
 from warmturn.api.collector import Collector, Display
 from warmturn.api.config import GenerationConfig, as_config
+from warmturn.api.kv import WarmCache
 from warmturn.api.makers import (
     Call,
     ChatOptions,
@@ -58,6 +59,7 @@ class BaseLLM:
         self._close = weakref.finalize(self, self._engine.close)
         self._requests = RequestMaker(info)
         self._adapters = Adapters(self._engine, self.options, info.modules)
+        self.kv = WarmCache(self._engine, self._requests, self._adapters, info.numerics_id)
         self._window = max(256, 4 * self.options.max_num_seqs)
         self.text = info.text
         self.vocab_size = info.vocab_size

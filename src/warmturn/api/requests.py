@@ -1,6 +1,5 @@
 """Turns a prompt and a `GenerationConfig` into a request that the engine can trust."""
 
-import hashlib
 import logging
 import operator
 import secrets
@@ -13,6 +12,7 @@ from warmturn.engine.messages import Request, Sampling
 from warmturn.engine.sampler import MIN_TEMPERATURE
 from warmturn.engine.startup import ModelInfo
 from warmturn.errors import ContextLengthError, InputError
+from warmturn.kv.roots import Root
 from warmturn.text import Constraint, Prompt
 
 log = logging.getLogger("warmturn.api")
@@ -129,8 +129,8 @@ class RequestMaker:
     def root(self, adapter: Adapter | None, cache_salt: str | None) -> bytes:
         if not isinstance(cache_salt, str | None):
             raise InputError("cache_salt must be a string.", param="cache_salt")
-        parts = (self._info.numerics_id, adapter and adapter.fingerprint, cache_salt)
-        return hashlib.sha256(ascii(parts).encode()).digest()
+        fingerprint = adapter.fingerprint if adapter else None
+        return Root.of(self._info.numerics_id, fingerprint, cache_salt).encode()
 
     def token_ids(self, prompt: Any) -> list[int]:
         """A list of our own, so that the caller's may change."""

@@ -17,6 +17,8 @@ class Stream:
         self.prompt_tokens = len(request.token_ids)
         self.computed_tokens = 0  # Of the prompt, cached ones included.
         self.cached_tokens = 0
+        self.disk_blocks = 0
+        self.request = request
         self.ended = False  # In the engine: deltas may still wait to be read.
         self._engine = engine
         self._id = request.id
@@ -66,6 +68,7 @@ class Stream:
         if isinstance(event, Progress):
             self.computed_tokens = max(self.computed_tokens, event.computed_tokens)
             self.cached_tokens = event.cached_tokens
+            self.disk_blocks += event.disk_blocks
         elif isinstance(event, Delta | Failure):
             if isinstance(event, Delta):
                 self.computed_tokens, self.cached_tokens = self.prompt_tokens, event.cached_tokens

@@ -58,7 +58,8 @@ class LocalFile(File):
         except OSError as error:
             raise ModelError(f"Cannot open {path}: {error.strerror}.") from None
         weakref.finalize(self, os.close, self._descriptor)
-        self.size = os.fstat(self._descriptor).st_size
+        status = os.fstat(self._descriptor)
+        self.size, self._modified = status.st_size, status.st_mtime_ns
         if self.size < 1024 and self.peek(0, len(_LFS_POINTER)) == _LFS_POINTER:
             raise ModelError(
                 f"{path} is a Git LFS pointer, not the file itself. "
@@ -82,6 +83,8 @@ class LocalFile(File):
             if not got:
                 raise ModelError(f"{self.name} was truncated while it was being read.")
             done += got
+        if os.fstat(self._descriptor).st_mtime_ns != self._modified:
+            raise ModelError(f"{self.name} has changed since it was opened. Start the model again.")
         return data
 
     @cached_property

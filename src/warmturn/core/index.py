@@ -28,6 +28,7 @@ class Entry:
     piece: bytes
     key: bytes | None  # What follows it has this parent. None unless the piece is a whole block.
     worth: Worth
+    start: int  # The position of the piece's first token.
 
 
 class Index:

@@ -88,16 +88,21 @@ class Pool:
         if own is not None and len(own.piece) >= length * TOKEN_BYTES:
             return
         parent, piece = chain.key(index), chain.piece(index, position)
+        key = chain.key(index + 1) if length == self.block_size else None
+        self.enter(Entry(block, parent, piece, key, worth, index * self.block_size))
+
+    def enter(self, entry: Entry) -> None:
+        """Lets others find a held block, unless they can find its contents already."""
+        parent, piece = entry.parent, entry.piece
         rival = self.index.covering(parent, piece)
         if rival is not None and (rival.piece == piece or not self.recurrent):
             self.hold(rival.block)
-            self.release(rival.block, worth)
+            self.release(rival.block, entry.worth)
             return
         if not self.recurrent and (shorter := self.index.within(parent, piece)) is not None:
-            worth = max(worth, shorter.worth)
+            entry.worth = max(entry.worth, shorter.worth)
             self.forget(shorter)
-        key = chain.key(index + 1) if length == self.block_size else None
-        self.index.add(Entry(block, parent, piece, key, worth))
+        self.index.add(entry)
 
     def is_private(self, block: int, position: int) -> bool:
         """Whether its holder may write `position` to it without spoiling it for anyone else."""

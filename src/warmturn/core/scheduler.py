@@ -64,6 +64,10 @@ class Scheduler:
         ticket = self._roster.tickets.get(request_id)
         return None if ticket is None else ticket.request
 
+    def roots(self) -> set[bytes]:
+        """Those of the requests that have not ended."""
+        return {ticket.request.root for ticket in self._roster.tickets.values()}
+
     def check(self, request: Request) -> None:
         """Refuses a request that could never run. It reads only the limits."""
         limits, prompt, new = self.limits, request.prompt_length, request.max_new_tokens

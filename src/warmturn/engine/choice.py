@@ -25,7 +25,7 @@ class Choice:
         text_can_end_it = sampling.stop or (reply and (reply.kept_stops or reply.tools))
         self._run = 1 if request.stream or text_can_end_it else 64
         self._undecoded: list[int] = []
-        self._length = 0
+        self.length = 0
         self._token_ids: list[int] = []
         self._events: list[ReplyEvent] = []
         self._logprobs: list[Logprobs] = []
@@ -33,7 +33,7 @@ class Choice:
     def push(self, token: int, logprobs: Logprobs | None, complete: bool = False) -> None:
         """Adds a token, and sets `finish` if it is the last. `complete` says that it must be."""
         sampling = self._sampling
-        self._length += 1
+        self.length += 1
         self._token_ids.append(token)
         if logprobs is not None:
             self._logprobs.append(logprobs)
@@ -44,13 +44,13 @@ class Choice:
             return
         self._undecoded.append(token)
         if len(self._undecoded) == self._run:
-            self._decode(may_stop=self._length >= sampling.min_new_tokens)
+            self._decode(may_stop=self.length >= sampling.min_new_tokens)
             if self._decoder.stopped:
                 self.end("stop", self._decoder.stop_string)
                 return
         if complete:
             self.end("stop")
-        elif self._length == sampling.max_new_tokens:
+        elif self.length == sampling.max_new_tokens:
             self.end("length")
 
     def end(self, reason: FinishReason, matched: str | int | None = None) -> Finish:
@@ -60,7 +60,7 @@ class Choice:
             reason=reason,
             matched=matched,
             reply=self._decoder.reply,
-            output_tokens=self._length,
+            output_tokens=self.length,
             reasoning_tokens=self._decoder.reasoning_tokens,
         )
         return self.finish

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -28,6 +28,7 @@ class Context:
     live: dict[int, "Generation[Any]"] = field(default_factory=dict)  # By request id.
     owners: dict[core.Request, "Generation[Any]"] = field(default_factory=dict)
     outbox: list[Event] = field(default_factory=list)
+    on_turn_end: Callable[[core.Request], None] | None = None
 
 
 class Generation(ABC, Generic[State]):
@@ -126,6 +127,8 @@ class Generation(ABC, Generic[State]):
         self.context.scheduler.finish(sequence, reason)
         self._preemptions += sequence.preemptions
         del self.sequences[sequence], self.context.owners[sequence]
+        if self.context.on_turn_end and sequence is self._root:
+            self.context.on_turn_end(sequence)
 
     def _release_all(self, reason: str) -> None:
         for sequence in list(self.sequences):

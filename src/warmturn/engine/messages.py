@@ -1,6 +1,6 @@
 """What crosses the engine thread's boundary: commands go in, events come out. All plain data."""
 
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
@@ -52,6 +52,25 @@ class Request(Struct, frozen=True, kw_only=True):
     priority: int = 0  # Lower runs first.
     background: bool = False  # Runs only while nothing else wants to.
     stream: bool = True  # Otherwise each choice has one delta, at its end.
+    held: bool = False  # Its blocks are on their way: it waits for a `Proceed`.
+    sent: dict[int, list[int]] = {}  # By choice: the tokens that its reply must begin with.
+
+    @property
+    def resumes_at_once(self) -> bool:
+        """Whether nothing needs the logits of the tokens that were sent."""
+        sampling = self.sampling
+        scored = sampling.logprobs is not None or sampling.prompt_logprobs is not None
+        return bool(self.sent.get(0)) and sampling.n == 1 and not (scored or self.choice_ids)
+
+    @property
+    def known_tokens(self) -> list[int]:
+        """Those that are computed before one is chosen."""
+        return self.token_ids + self.sent[0] if self.resumes_at_once else self.token_ids
+
+
+class Proceed(Struct, frozen=True):
+    request_id: int
+    disk_blocks: int | None = None  # Read for it. None if the disk has not been asked.
 
 
 class Abort(Struct, frozen=True):
@@ -88,7 +107,7 @@ class Stop(Struct, frozen=True):
     pass
 
 
-Command: TypeAlias = Request | Abort | Query | DropAdapter | Stop
+Command: TypeAlias = Request | Proceed | Abort | Query | DropAdapter | Stop
 
 
 class Finish(Struct, kw_only=True):
@@ -127,6 +146,7 @@ class Progress(Struct):
     computed_tokens: int
     prompt_tokens: int
     cached_tokens: int
+    disk_blocks: int = 0
 
 
 class Failure(Struct):
@@ -144,7 +164,7 @@ class Failure(Struct):
 
 class Answer(Struct):
     request_id: int
-    value: int
+    value: Any
 
 
 Event: TypeAlias = Delta | Progress | Failure | Answer

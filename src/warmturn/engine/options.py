@@ -13,9 +13,7 @@ from warmturn.errors import ConfigError
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 # Options of the interface that this version cannot honour, with the value that asks for nothing.
-UNAVAILABLE: dict[str, object] = {
-    "kv_cache_dir": None,
-}
+UNAVAILABLE: dict[str, object] = {}
 
 _LISTS = {"lora_modules": "NAME=PATH", "expect": "KEY=VALUE"}
 
@@ -25,6 +23,7 @@ _MINIMUMS = {
     "max_num_seqs": 1,
     "max_num_batched_tokens": 1,
     "kv_cache_tokens": 2,
+    "kv_cache_dir_mb": 1,
     "max_loras": 0,
     "max_lora_rank": 1,
     "num_speculative_tokens": 1,
@@ -61,6 +60,10 @@ class EngineOptions:
         The size of the KV cache. By default it follows from the memory that is available.
     enable_prefix_caching
         Reuse the keys and values of earlier prompts and replies.
+    kv_cache_dir
+        A folder that keeps each turn's KV across evictions and restarts.
+    kv_cache_dir_mb
+        The most that it holds, in MiB.
     lora_modules
         PEFT adapters to load at the start, each as NAME=PATH.
     max_loras
@@ -109,6 +112,8 @@ class EngineOptions:
     max_num_batched_tokens: int = 512
     kv_cache_tokens: int | None = None
     enable_prefix_caching: bool = True
+    kv_cache_dir: str | None = None
+    kv_cache_dir_mb: int = 8192
     lora_modules: tuple[str, ...] = ()
     max_loras: int = 4
     max_lora_rank: int = 64
@@ -133,6 +138,11 @@ class EngineOptions:
                 _check(field.name, field.type, value)
         if self.lora_modules and self.max_loras == 0:
             raise ConfigError("lora_modules needs max_loras of 1 or more.", param="max_loras")
+        if self.kv_cache_dir is not None and not (self.kv_cache_dir and self.enable_prefix_caching):
+            raise ConfigError(
+                "kv_cache_dir needs the name of a folder, and enable_prefix_caching left on.",
+                param="kv_cache_dir",
+            )
         self.adapters()
         self._check_speculation()
 
@@ -158,7 +168,9 @@ class EngineOptions:
         for name, value in keywords.items():
             if name not in names:
                 refuse_option(name, value, names)
-            elif name == "draft_model" and isinstance(value, os.PathLike):
+            elif (name == "draft_model" and isinstance(value, os.PathLike)) or (
+                name == "kv_cache_dir" and isinstance(value, os.PathLike)
+            ):
                 given[name] = os.fspath(value)
             elif value is not None:
                 given[name] = _listed(value) if name in _LISTS else value

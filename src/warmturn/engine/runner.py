@@ -1,16 +1,19 @@
 """Runs a scheduler's step on a backend."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 from warmturn import core
 from warmturn.backends.base import MAX_LOGIT_ROWS, NO_ADAPTER, Backend, Span
 from warmturn.checkpoints.adapter import Adapter
 from warmturn.engine.sampler import Row
+from warmturn.errors import InputError
 
 
 class Runner:
-    def __init__(self, backend: Backend, max_loras: int) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, max_loras: int, reload: Callable[[], Backend]) -> None:
+        self.backend = backend
+        self.asleep = False
+        self._reload = reload
         self._free_slots = list(range(max_loras))
         self._slots: dict[Hashable, int] = {}  # By fingerprint, least recently used first.
 
@@ -19,7 +22,7 @@ class Runner:
         if adapters:
             self._seat(adapters)
         for copy in step.copies:
-            self._backend.copy_block(*copy)
+            self.backend.copy_block(*copy)
         if step.chunks:
             slot = self._slots.get
             spans = [
@@ -28,22 +31,37 @@ class Runner:
                 )
                 for chunk in step.chunks
             ]
-            self._backend.forward(step.token_ids(), spans)
+            self.backend.forward(step.token_ids(), spans)
 
     def logits(self, rows: Sequence[int]) -> Iterator[Row]:
         """Each row of the last step's logits. One is valid until the next is asked for."""
         for start in range(0, len(rows), MAX_LOGIT_ROWS):
-            logits = self._backend.logits(rows[start : start + MAX_LOGIT_ROWS])
+            logits = self.backend.logits(rows[start : start + MAX_LOGIT_ROWS])
             for index in range(len(logits)):  # An array's own iterator is slow to end.
                 yield logits[index]
 
     def drop_adapter(self, fingerprint: str) -> None:
         if (slot := self._slots.pop(fingerprint, None)) is not None:
-            self._backend.set_adapter(slot, None)
+            self.backend.set_adapter(slot, None)
             self._free_slots.append(slot)
 
+    def sleep(self) -> None:
+        self.close()
+        self.asleep = True
+        self._free_slots += self._slots.values()
+        self._slots.clear()
+
+    def wake(self) -> None:
+        if self.asleep:
+            self.backend, self.asleep = self._reload(), False
+
+    def check_awake(self) -> None:
+        if self.asleep:
+            raise InputError("The engine is asleep. Wake it up first.")
+
     def close(self) -> None:
-        self._backend.close()
+        if not self.asleep:
+            self.backend.close()
 
     def _seat(self, adapters: Mapping[Hashable, Adapter]) -> None:
         for key in adapters.keys() & self._slots.keys():
@@ -52,5 +70,5 @@ class Runner:
             if key not in self._slots:
                 free = self._free_slots
                 slot = free.pop() if free else self._slots.pop(next(iter(self._slots)))
-                self._backend.set_adapter(slot, adapter)
+                self.backend.set_adapter(slot, adapter)
                 self._slots[key] = slot

@@ -32,6 +32,8 @@ class Sampled(Generation[tuple[Choice, Shaper | None]]):
         if sampling.temperature:
             chance = sampler.uniform(sampling.seed, choice.index, len(sequence.tokens))
             token = sampler.draw(shaped, peak, sampling, chance)
+        if self.request.sent and choice.length < len(self.request.sent.get(choice.index, ())):
+            token = self.request.sent[choice.index][choice.length]
         wanted = sampling.logprobs
         logprobs = None if wanted is None else sampler.logprobs(row, [token], wanted)[0]
         if shaper and token not in sampling.stop_token_ids:

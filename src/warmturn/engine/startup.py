@@ -4,7 +4,8 @@ import hashlib
 import json
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from warmturn import core
@@ -12,6 +13,7 @@ from warmturn.backends.base import Backend, Footprint
 from warmturn.backends.settings import BackendSettings
 from warmturn.checkpoints import Checkpoint, open_checkpoint
 from warmturn.engine import machine
+from warmturn.engine.cargo import Cargo
 from warmturn.engine.generation import Context
 from warmturn.engine.grammars import Grammars
 from warmturn.engine.observer import LoadObserver
@@ -19,6 +21,8 @@ from warmturn.engine.options import EngineOptions
 from warmturn.engine.runner import Runner
 from warmturn.engine.sizing import Sizes, choose_sizes
 from warmturn.engine.stepper import Stepper
+from warmturn.engine.tier import DiskTier
+from warmturn.kv.disk import DiskStore, private_folder
 from warmturn.models import build_model
 from warmturn.models.model import Model
 from warmturn.models.source import ModelSource
@@ -51,6 +55,8 @@ def load(
     chat_template: str | None,
     observer: LoadObserver,
 ) -> tuple[Stepper, ModelInfo]:
+    if options.kv_cache_dir:
+        private_folder(options.kv_cache_dir)
     checkpoint = open_checkpoint(
         name,
         revision=options.revision,
@@ -110,7 +116,31 @@ def load(
         config_id=_hash([checkpoint.config, generation_config]),
     )
     context = Context(_scheduler(options, model, sizes), text, info.grammars)
-    return Stepper(context, Runner(backend, options.max_loras)), info
+    runner = Runner(backend, options.max_loras, partial(_reload, options, model, settings, sizes))
+    cargo = Cargo(context.scheduler, runner, info.numerics_id)
+    return Stepper(context, runner, cargo, _tier(options, context, info)), info
+
+
+def _reload(
+    options: EngineOptions, model: Model, settings: BackendSettings, sizes: Sizes
+) -> Backend:
+    backend = _backend(options, model, replace(settings, on_load=None))
+    try:
+        backend.load(sizes.num_blocks)
+    except BaseException:
+        backend.close()
+        raise
+    return backend
+
+
+def _tier(options: EngineOptions, context: Context, info: ModelInfo) -> DiskTier | None:
+    if not options.kv_cache_dir:
+        return None
+    scheduler, capacity = context.scheduler, options.kv_cache_dir_mb << 20
+    store = DiskStore(options.kv_cache_dir, capacity, info.numerics_id, scheduler.limits)
+    tier = DiskTier(store, scheduler.cache, info.footprint.block_bytes)
+    context.on_turn_end = tier.keep
+    return tier
 
 
 def _backend(options: EngineOptions, model: Model, settings: BackendSettings) -> Backend:

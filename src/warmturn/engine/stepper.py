@@ -8,17 +8,25 @@ from warmturn import core
 from warmturn.checkpoints.adapter import Adapter
 from warmturn.engine import messages
 from warmturn.engine.beams import BeamSearch
+from warmturn.engine.cargo import Cargo, CargoQuery
 from warmturn.engine.generation import Context, Generation
+from warmturn.engine.resumed import Resumed
 from warmturn.engine.runner import Runner
 from warmturn.engine.sampled import Sampled
 from warmturn.engine.scoring import Scoring
-from warmturn.errors import WarmturnError
+from warmturn.engine.tier import DiskTier
+from warmturn.errors import InputError, WarmturnError
 
 log = logging.getLogger("warmturn.engine")
 
 
 class Stepper:
-    def __init__(self, context: Context, runner: Runner) -> None:
+    def __init__(
+        self, context: Context, runner: Runner, cargo: Cargo, tier: DiskTier | None
+    ) -> None:
+        self.tier = tier
+        self._cargo = cargo
+        self._held: dict[int, messages.Request] = {}
         self.context = context
         self.runner = runner
         self.steps = 0
@@ -27,15 +35,25 @@ class Stepper:
     def obey(self, command: messages.Command, now: float) -> None:
         match command:
             case messages.Request():
-                self._start(command, now)
+                self._admit(command, now, command.held)
+            case messages.Proceed():
+                self._proceed(command, now)
             case messages.Abort(request_ids):
                 for request_id in request_ids:
+                    if request := self._held.pop(request_id, None):
+                        self._start(request, now)
                     if generation := self.context.live.get(request_id):
                         generation.end("abort")
             case messages.DropAdapter(fingerprint):
                 self.runner.drop_adapter(fingerprint)
             case messages.Query(query_id):
-                self.context.outbox.append(messages.Answer(query_id, self._answer(command)))
+                event: messages.Event
+                try:
+                    event = messages.Answer(query_id, self._answer(command))
+                except WarmturnError as error:
+                    asked = isinstance(error, InputError)
+                    event = messages.Failure(query_id, str(error), "input" if asked else "request")
+                self.context.outbox.append(event)
 
     def step(self) -> core.Step | None:
         """Returns the step that it ran, if there was anything to run."""
@@ -74,20 +92,42 @@ class Stepper:
             output_tokens=self._output_tokens,
         )
 
+    def _admit(self, request: messages.Request, now: float, held: bool = False) -> None:
+        if held or (self.tier and not self.runner.asleep and self.tier.restores(request)):
+            self._held[request.id] = request
+        else:
+            self._start(request, now)
+
+    def _proceed(self, command: messages.Proceed, now: float) -> None:
+        if (request := self._held.pop(command.request_id, None)) is None:
+            return
+        if command.disk_blocks is None:
+            self._admit(request, now)
+            return
+        progress = messages.Progress(request.id, 0, len(request.token_ids), 0, command.disk_blocks)
+        self.context.outbox.append(progress)
+        self._start(request, now)
+
     def _start(self, request: messages.Request, now: float) -> None:
         generation: Generation[Any]
         if request.choice_ids:
             generation = Scoring(request, self.context)
         elif request.sampling.num_beams > 1:
             generation = BeamSearch(request, self.context)
+        elif request.resumes_at_once:
+            generation = Resumed(request, self.context)
         else:
             generation = Sampled(request, self.context)
         try:
+            self.runner.check_awake()
+            self._cargo.note_root(request.root)
             generation.start(now)
         except Exception as error:
             _fail(generation, error)
 
-    def _answer(self, query: messages.Query) -> int:
+    def _answer(self, query: messages.Query) -> object:
+        if isinstance(query, CargoQuery):
+            return self._cargo.answer(query)
         cache = self.context.scheduler.cache
         match query:
             case messages.CachedLength(_, token_ids, root):
@@ -96,6 +136,8 @@ class Stepper:
                 return cache.evict(core.TokenArray(token_ids), root)
             case messages.FlushCache():
                 cache.flush()
+                if self.tier:
+                    self.tier.store.clear()
         return 0
 
     def _adapters(self, step: core.Step) -> dict[Hashable, Adapter]:

@@ -5,10 +5,13 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from queue import SimpleQueue
+from typing import Any
 
 from warmturn.engine.messages import (
     Abort,
+    Answer,
     Command,
     Delta,
     Event,
@@ -20,11 +23,14 @@ from warmturn.engine.messages import (
 )
 from warmturn.engine.stepper import Stepper
 from warmturn.errors import EngineError
+from warmturn.kv.rate import Rate
 
 log = logging.getLogger("warmturn.engine")
 
 QUIET_STEPS = 8
 """While steps only decode and no one is listening, the statistics are renewed this seldom."""
+
+_PREFILL_TOKENS = 24  # A step with fewer says little about the speed of a prompt.
 
 Sink = Callable[[list[Event]], object]
 """Takes one step's events, on the engine's thread, and must not block."""
@@ -33,6 +39,8 @@ Sink = Callable[[list[Event]], object]
 class Engine:
     def __init__(self, stepper: Stepper) -> None:
         self.stats = stepper.stats()
+        self.prefill = Rate()  # Tokens a second.
+        self.tier = stepper.tier
         self._inbox: SimpleQueue[Sequence[Command]] = SimpleQueue()
         self._sinks: dict[int, Sink] = {}
         self._ids = itertools.count()
@@ -42,6 +50,8 @@ class Engine:
         self._thread = threading.Thread(
             target=self._run, args=(stepper,), name="warmturn-engine", daemon=True
         )
+        if self.tier:
+            self.tier.start(self)
         self._thread.start()
 
     @property
@@ -62,6 +72,21 @@ class Engine:
                 self._sinks[command.id] = sink
             self._inbox.put(commands)
 
+    def ask(self, query: Query) -> Future[Any]:
+        """The value of its answer. Never wait for one on the engine's thread."""
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()
+
+        def sink(events: list[Event]) -> None:
+            match events:
+                case [Answer(_, value)]:
+                    future.set_result(value)
+                case [Failure() as failure]:
+                    future.set_exception(failure.error())
+
+        self.submit([query], sink)
+        return future
+
     def tell(self, command: Command) -> None:
         """Sends a command that has no answer of its own. It never blocks or raises."""
         if self._end is None:
@@ -69,8 +94,11 @@ class Engine:
 
     def close(self) -> None:
         """Ends open requests with an error, and waits until the model's memory is given back."""
+        is_other = threading.current_thread() is not self._thread
+        if is_other and self.tier:
+            self.tier.flush()
         self.tell(Stop())
-        if threading.current_thread() is not self._thread:
+        if is_other:
             self._thread.join()
 
     def _run(self, stepper: Stepper) -> None:
@@ -83,6 +111,8 @@ class Engine:
         with self._lock:
             self._end = end
         self._deliver([Failure(request_id, end, "engine") for request_id in self._sinks])
+        if self.tier:
+            self.tier.close()
         stepper.runner.close()
 
     def _serve(self, stepper: Stepper) -> None:
@@ -97,7 +127,10 @@ class Engine:
                             return
                         stepper.obey(command, time.monotonic())
                 self._publish(stepper)
+            began = time.monotonic()
             step = stepper.step()
+            if step is not None and step.num_tokens >= len(step.chunks) + _PREFILL_TOKENS:
+                self.prefill.add(step.num_tokens, time.monotonic() - began)
             only_decodes = step is not None and step.num_tokens == len(step.chunks)
             if has_news or context.outbox or not only_decodes or stepper.steps % QUIET_STEPS == 0:
                 self._publish(stepper)

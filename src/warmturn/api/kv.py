@@ -1,0 +1,183 @@
+"""`llm.kv`: the warm cache as a whole. Each method blocks, and any thread may call it."""
+
+import logging
+import os
+import tempfile
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from queue import SimpleQueue
+from typing import BinaryIO
+
+from msgspec.structs import replace
+
+from warmturn.api.adapters import Adapters
+from warmturn.api.requests import MAX_PRIORITY, RequestMaker
+from warmturn.checkpoints.adapter import Adapter
+from warmturn.core.addresses import Address
+from warmturn.engine import cargo, messages
+from warmturn.engine.intake import BATCH_BYTES, Intake
+from warmturn.engine.thread import Engine
+from warmturn.errors import InputError, WarmturnError
+from warmturn.kv.dump import Recipe, read_dump, recipes, write_dump
+from warmturn.kv.records import FormatError, Head, Parcel, VersionError
+from warmturn.kv.roots import Root
+from warmturn.kv.secret import user_folder
+
+log = logging.getLogger("warmturn.engine")
+
+
+@dataclass(frozen=True)
+class Loaded:
+    blocks: int = 0
+    migrated: bool = False  # The numerics id differed, so no block could be used.
+    recomputed_tokens: int = 0
+    skipped_sequences: int = 0  # Too long for this engine, or of an adapter that it lacks.
+
+
+class WarmCache:
+    def __init__(
+        self, engine: Engine, requests: RequestMaker, adapters: Adapters, numerics_id: str
+    ) -> None:
+        self.engine = engine
+        self.is_sleeping = False
+        self._requests = requests
+        self._adapters = adapters
+        self._numerics_id = numerics_id
+        self._bed = threading.Lock()
+        self._spill: BinaryIO | None = None
+
+    def dump(self, path: str | os.PathLike[str]) -> int:
+        """Writes every block to a private file, whole or not at all. Returns their number."""
+        if self.is_sleeping:
+            raise InputError("The engine is asleep. Wake it up before dumping its cache.")
+        try:
+            with tempfile.TemporaryDirectory(dir=Path(path).absolute().parent) as folder:
+                draft = Path(folder, "cache")
+                with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+                    count = self.write(file)
+                    file.flush()
+                    os.fsync(file.fileno())
+                draft.replace(path)
+        except OSError as error:
+            raise WarmturnError(f"Cannot write the cache to {path}: {error.strerror}.") from None
+        return count
+
+    def load(self, path: str | os.PathLike[str]) -> Loaded:
+        """Adds a dump to the cache. One of another numerics id is computed from its token ids."""
+        try:
+            with open(path, "rb") as file:
+                return self.read(file)
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+        except FormatError as error:
+            remedy = "Upgrade warmturn" if isinstance(error, VersionError) else "Write it again"
+            raise InputError(f"The cache in {path} cannot be loaded: {error}. {remedy}.") from None
+
+    def write(self, file: BinaryIO) -> int:
+        """Requests may run meanwhile. A block that they evict is left out."""
+        roots, worths = self.engine.ask(cargo.Inventory(self.engine.new_id())).result()
+
+        def parcels() -> Iterator[Parcel]:
+            left = list(worths)
+            while batch := self.engine.ask(self._export(left)).result():
+                yield from batch
+                left = left[left.index(batch[-1].block.address) + 1 :]
+
+        return write_dump(file, Head(self._numerics_id, list(map(Root.decode, roots))), parcels())
+
+    def read(self, file: BinaryIO) -> Loaded:
+        head, parcels = read_dump(file)
+        if head.numerics_id != self._numerics_id:
+            log.warning(
+                "The stored cache has the numerics id %s, and this engine %s. "
+                "It is computed again from its token ids.",
+                *(head.numerics_id, self._numerics_id),
+            )
+            return self._migrate(recipes(head.roots, [parcel.block.address for parcel in parcels]))
+        intake = Intake(self.engine, None, [root.encode() for root in head.roots])
+        blocks = sum(done.result() for parcel in parcels for done in intake.add(parcel))
+        return Loaded(blocks + sum(done.result() for done in intake.finish()))
+
+    def sleep(self, keep_cache: bool = True) -> None:
+        """Gives back the memory of the weights and the cache. No request may be open."""
+        with self._bed:
+            if self.is_sleeping:
+                return
+            if tier := self.engine.tier:
+                tier.flush()
+            spill = self._spilled() if keep_cache and not tier else None
+            try:
+                self.engine.ask(cargo.Sleep(self.engine.new_id())).result()
+            except BaseException:
+                if spill:
+                    spill.close()
+                raise
+            self.is_sleeping, self._spill = True, spill
+
+    def wake_up(self) -> None:
+        with self._bed:
+            self.engine.ask(cargo.Wake(self.engine.new_id())).result()
+            spill, self._spill = self._spill, None
+            try:
+                if spill:
+                    with spill:
+                        self.read(spill)
+            except (OSError, FormatError) as error:
+                log.warning("The cache did not come back whole from its sleep: %s.", error)
+            finally:
+                self.is_sleeping = False
+
+    def adapter(self, root: Root) -> Adapter | None:
+        """The loaded adapter that the root names, if it names one."""
+        loaded = {adapter.fingerprint: adapter for adapter in self._adapters.named.values()}
+        if root.adapter and root.adapter not in loaded:
+            raise InputError(f"No adapter with the fingerprint {root.adapter:.16} is loaded.")
+        return loaded.get(root.adapter)
+
+    def filling(self, recipe: Recipe, priority: int) -> messages.Request:
+        """A request that only fills the cache."""
+        request = self._requests.make(
+            self.engine.new_id(),
+            recipe.token_ids,
+            {"max_new_tokens": 0},
+            adapter=self.adapter(recipe.root),
+            priority=priority,
+            stream=True,
+        )
+        root = recipe.root._replace(numerics_id=self._numerics_id)
+        return replace(request, root=root.encode(), boundaries=recipe.boundaries)
+
+    def _export(self, addresses: list[Address]) -> cargo.Export:
+        return cargo.Export(self.engine.new_id(), addresses, BATCH_BYTES)
+
+    def _migrate(self, todo: Iterator[Recipe]) -> Loaded:
+        computed = skipped = 0
+        events: SimpleQueue[list[messages.Event]] = SimpleQueue()
+        for recipe in todo:
+            try:
+                self.engine.submit([self.filling(recipe, MAX_PRIORITY)], events.put)
+            except InputError:
+                skipped += 1
+                continue
+            while isinstance(last := events.get()[-1], messages.Progress):
+                pass
+            if isinstance(last, messages.Delta):
+                computed += len(recipe.token_ids) - last.cached_tokens
+            else:
+                skipped += 1
+        return Loaded(0, True, computed, skipped)
+
+    def _spilled(self) -> BinaryIO | None:
+        """A file with no name, so that nothing is left however the process ends."""
+        file = None
+        try:
+            user_folder().mkdir(0o700, parents=True, exist_ok=True)
+            file = tempfile.TemporaryFile(dir=user_folder())  # noqa: SIM115
+            self.write(file)
+            file.seek(0)
+        except OSError as error:
+            log.warning("The cache cannot be kept in %s: %s.", user_folder(), error.strerror)
+            return None
+        return file

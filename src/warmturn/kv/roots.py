@@ -1,0 +1,22 @@
+"""All that a sequence's state depends on besides its tokens."""
+
+import hashlib
+from typing import NamedTuple
+
+
+class Root(NamedTuple):
+    numerics_id: str
+    adapter: str  # Its fingerprint, or empty.
+    salt: str  # A digest, so that what is stored or sent never has the salt itself.
+
+    @staticmethod
+    def of(numerics_id: str, adapter: str | None, cache_salt: str | None) -> "Root":
+        salt = hashlib.sha256(ascii(cache_salt).encode()).hexdigest()
+        return Root(numerics_id, adapter or "", salt)
+
+    @staticmethod
+    def decode(root: bytes) -> "Root":
+        return Root(*root.decode().split(" "))
+
+    def encode(self) -> bytes:
+        return " ".join(self).encode()
