@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 MODEL ?=
 ARGS ?=
+JOBS ?= 2
 
 BIN := $(VENV)/bin
 # Python files are used in place. A change to any of these needs a new build.
@@ -13,7 +14,7 @@ run: $(VENV)/installed
 	$(BIN)/warmturn serve $(MODEL) $(ARGS)
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

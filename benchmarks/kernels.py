@@ -72,9 +72,8 @@ def compare(peer: Peer, size: str, rows: list[Row], args: argparse.Namespace) ->
             extra[precision] = max(extra[precision], beyond / 1e6)
 
     limits, config = Limits.measure(args.threads), open_checkpoint(model_name(size)).config
-    print(
-        f"\n{args.threads} threads of {result['processor']}, {result['numerics']['isa']}: {limits}\n"
-    )
+    print(f"\n{args.threads} threads of {result['processor']}, {result['numerics']['isa']}.")
+    print(f"Its limits: {limits}.\n")
     print(f"| SmolLM2-{size} |", " | ".join(args.precision), "| ratio | share of the limit |")
     print("|---|" + "--:|" * (len(args.precision) + 1) + "---|")
     for row in rows:

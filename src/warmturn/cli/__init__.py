@@ -6,10 +6,14 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-
-from cyclopts import App, CycloptsError, Parameter
+from typing import TYPE_CHECKING
 
 from warmturn.errors import InputError, WarmturnError
+
+if TYPE_CHECKING:
+    from cyclopts import App
+
+SUMMARY = "Serve language models to multi-turn agents: warm, exact and fast."
 
 # name: (module:function or module:App, the line shown by `warmturn --help`)
 COMMANDS = {
@@ -21,6 +25,7 @@ COMMANDS = {
     "replay": ("replay:replay", "Send a trace to a server, and measure each request."),
     "report": ("report:report", "Compare runs in one HTML file."),
     "bench": ("bench:bench", "Measure speed and memory on this machine."),
+    "completion": ("completion:completion", "Print a completion script for bash, zsh or fish."),
 }
 
 
@@ -49,18 +54,36 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: Sequence[str]) -> int:
+    if list(arguments) in ([], ["-h"], ["--help"]):
+        print(_overview())
+        return 0
+    from cyclopts import CycloptsError
+
     try:
-        command, bound, _ = _app().parse_args(arguments, print_error=False, exit_on_error=False)
+        command, bound, _ = build_app().parse_args(
+            arguments, print_error=False, exit_on_error=False
+        )
     except CycloptsError as error:
         raise InputError(_usage_message(error, arguments)) from None
     result = command(*bound.args, **bound.kwargs)
     return result if isinstance(result, int) else 0
 
 
-def _app() -> App:
+def _overview() -> str:
+    """Plain text, since importing the parser and its formatter takes a third of a second."""
+    commands = "".join(f"  {name:<12}{summary}\n" for name, (_, summary) in COMMANDS.items())
+    return (
+        f"Usage: warmturn COMMAND\n\n{SUMMARY}\n\nCommands:\n{commands}\n"
+        "`warmturn COMMAND --help` lists a command's flags; `warmturn --version` gives the version."
+    )
+
+
+def build_app() -> "App":
+    from cyclopts import App, Parameter
+
     app = App(
         name="warmturn",
-        help="Serve language models to multi-turn agents: warm, exact and fast.",
+        help=SUMMARY,
         version=_version,
         default_parameter=Parameter(negative_iterable=()),
     )
@@ -78,7 +101,7 @@ def _version() -> str:
         return "unknown (not installed)"
 
 
-def _usage_message(error: CycloptsError, arguments: Sequence[str]) -> str:
+def _usage_message(error: Exception, arguments: Sequence[str]) -> str:
     from warmturn.engine.options import UNAVAILABLE
 
     message = str(error)
