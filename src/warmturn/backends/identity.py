@@ -84,6 +84,11 @@ class Identity(Place):
 class Unavailable(Place):
     cause: str
 
+    @classmethod
+    def of(cls, place: Place, error: Exception) -> "Unavailable":
+        cause = f"{type(error).__name__}: {error}"
+        return cls(role=place.role, stage=place.stage, rank=place.rank, cause=cause)
+
 
 Report = Identity | Unavailable
 
@@ -93,5 +98,4 @@ def report(place: Place, read: Callable[[], Identity]) -> Report:
     try:
         return read()
     except Exception as error:
-        cause = f"{type(error).__name__}: {error}"
-        return Unavailable(role=place.role, stage=place.stage, rank=place.rank, cause=cause)
+        return Unavailable.of(place, error)

@@ -1,8 +1,9 @@
 """How many tokens to guess, from how often guesses were right and how full the steps are."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 MAX_DRAFT_TOKENS = 63
 MAX_LAG = 6
@@ -10,6 +11,7 @@ MAX_LAG = 6
 
 _MARGIN = 1.15  # A guess must promise this many times what it costs.
 _ROW_COST = 0.02  # Of a step, for what never overlaps with reading the weights.
+_RIDGES = [2 * 1.25**power for power in range(22)]
 _MODEL_MISS = 0.3
 _PRIOR = 1.5  # The misses that a sequence starts with, both seen and foreseen.
 _MEMORY = 0.9  # What is left of the past after each draft.
@@ -73,6 +75,10 @@ class DraftTotals:
         self.accepted += draft.accepted
 
 
+def _cost(rows: int, ridge: float) -> float:
+    return math.hypot(1, rows / ridge) + _ROW_COST * rows
+
+
 @dataclass(frozen=True, slots=True)
 class DraftPolicy:
     """Lengthens a draft for as long as that raises the tokens expected per unit of time."""
@@ -85,7 +91,22 @@ class DraftPolicy:
 
     def cost(self, rows: int) -> float:
         """The time of a step, where reading the weights takes 1."""
-        return math.hypot(1, rows / self.ridge) + _ROW_COST * rows
+        return _cost(rows, self.ridge)
+
+    def fitted(self, timings: Iterable[tuple[int, float]]) -> "DraftPolicy":
+        """With the ridge that best explains how many seconds steps of so many rows took."""
+        by_size: defaultdict[int, list[tuple[float, int]]] = defaultdict(list)
+        for rows, seconds in timings:
+            by_size[rows.bit_length()].append((max(seconds, 1e-9), rows))
+        typical = [sorted(steps)[(len(steps) - 1) // 2] for steps in by_size.values()]
+        if len(typical) < 2:
+            return self
+
+        def misfit(ridge: float) -> float:
+            logs = [math.log(seconds / _cost(rows, ridge)) for seconds, rows in typical]
+            return sum(x * x for x in logs) - sum(logs) ** 2 / len(logs)
+
+        return replace(self, ridge=min(_RIDGES, key=misfit))
 
     def has_room(self, sequences: int) -> bool:
         """False if steps are so full that even a sure guess would gain nothing."""
