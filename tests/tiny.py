@@ -112,6 +112,13 @@ RECIPES = {
         "num_hidden_layers": 3,
         "mlp_only_layers": [1],
     },
+    "mellum": {
+        "model_type": "mellum",
+        **EXPERTS,
+        "layer_types": [SLIDING, FULL],
+        "mlp_layer_types": ["dense", "sparse"],
+        "sliding_window": WINDOW,
+    },
     "gemma3": {
         "model_type": "gemma3_text",
         "layer_types": [SLIDING, FULL],

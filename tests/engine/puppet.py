@@ -63,6 +63,9 @@ class Puppet:
     def load(self, num_blocks):
         pass
 
+    def identities(self):
+        return []
+
     def numerics(self):
         return {"backend": "puppet"}
 

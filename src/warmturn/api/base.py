@@ -23,7 +23,8 @@ from warmturn.api.makers import (
 )
 from warmturn.api.requests import RequestMaker
 from warmturn.engine import startup
-from warmturn.engine.messages import Stats
+from warmturn.engine.identity import Launch
+from warmturn.engine.messages import Identify, Stats
 from warmturn.engine.observer import LoadObserver
 from warmturn.engine.options import DEFAULT_MODEL, EngineOptions
 from warmturn.engine.thread import Engine
@@ -85,6 +86,11 @@ class BaseLLM:
     def adapters(self) -> dict[str, str]:
         """The fingerprint of each adapter that was loaded under a name."""
         return {name: adapter.fingerprint for name, adapter in self._adapters.named.items()}
+
+    def identity(self) -> dict[str, Any]:
+        """What each rank and role is running now. It waits for the current step to end."""
+        launch: Launch = self._engine.ask(Identify(self._engine.new_id())).result()
+        return launch.describe()
 
     def stats(self) -> Stats:
         return self._engine.stats

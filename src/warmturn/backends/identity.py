@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Role = Literal["target", "draft"]
+ROLES: tuple[Role, ...] = ("target", "draft")
 
 _PHASES = {
     "FULL_DECODE_ONLY": {"prefill": "NONE", "decode": "FULL"},
@@ -89,6 +90,10 @@ class Unavailable(Place):
         cause = f"{type(error).__name__}: {error}"
         return cls(role=place.role, stage=place.stage, rank=place.rank, cause=cause)
 
+
+KEYS = tuple(
+    Identity(role="target", backend="", device="", isa="", weights="", ple_mode="").values()
+)
 
 Report = Identity | Unavailable
 

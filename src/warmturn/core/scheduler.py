@@ -52,6 +52,7 @@ class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.cache = Cache(limits)
+        self.draft_policy = limits.drafts  # It may be replaced between steps.
         self._roster = Roster()
         self._serials = count()
 
@@ -180,7 +181,7 @@ class Scheduler:
 
     def has_room_to_guess(self) -> bool:
         """False while the batch is too full for any guess to pay, so drafters need not look."""
-        return self.limits.drafts.has_room(len(self._roster.running))
+        return self.draft_policy.has_room(len(self._roster.running))
 
     def draft_length(self, request: Request, match: int | None = None) -> int:
         """How many tokens are worth guessing for a request that was just given one.
@@ -191,7 +192,7 @@ class Scheduler:
         if not self._can_guess(ticket):
             return 0
         lag = len(request.tokens) - 1 - request.num_computed
-        length = self.limits.drafts.length(ticket.record, match, len(self._roster.running), lag)
+        length = self.draft_policy.length(ticket.record, match, len(self._roster.running), lag)
         if length == 0:
             ticket.record.rest()
         return min(length, request.max_new_tokens - len(request.output) - 1)

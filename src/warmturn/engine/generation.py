@@ -38,6 +38,7 @@ class Generation(ABC, Generic[State]):
         self.request = request
         self.context = context
         self.sequences: dict[core.Request, State] = {}
+        self.drafting: dict[core.Request, Any] = {}  # What a drafter keeps for each sequence.
         self.prompt_logprobs: list[Logprobs] = []
         self._open = set(range(request.sampling.n))
         self._forks = 0

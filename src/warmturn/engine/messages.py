@@ -87,6 +87,10 @@ class FlushCache(Query, frozen=True):
     pass
 
 
+class Identify(Query, frozen=True):
+    """Answered by the `Launch`, as the live objects have it now."""
+
+
 class CachedLength(Query, frozen=True):
     token_ids: list[int]
     root: bytes
@@ -185,3 +189,8 @@ class Stats(Struct, frozen=True, kw_only=True):
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
+    drafts: int = 0
+    whole_drafts: int = 0  # Of which every token was accepted,
+    futile_drafts: int = 0  # and of which none was.
+    draft_tokens: int = 0
+    accepted_tokens: int = 0

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args, get_origin
 
+from warmturn.backends.identity import KEYS, ROLES
 from warmturn.backends.settings import CompileMode, GraphMode
 from warmturn.core.drafts import MAX_DRAFT_TOKENS
 from warmturn.errors import ConfigError
@@ -144,6 +145,7 @@ class EngineOptions:
                 param="kv_cache_dir",
             )
         self.adapters()
+        self.expectations()
         self._check_speculation()
 
     def _check_speculation(self) -> None:
@@ -175,6 +177,21 @@ class EngineOptions:
             elif value is not None:
                 given[name] = _listed(value) if name in _LISTS else value
         return cls(**given)
+
+    def expectations(self) -> list[tuple[str | None, str, str]]:
+        """The role, if one is named, the key and the value of each of `expect`."""
+        found = []
+        for entry in self.expect:
+            name, _, value = entry.partition("=")
+            role, _, key = name.rpartition(".")
+            if not value or key not in KEYS or role not in ("", *ROLES):
+                raise ConfigError(
+                    f"expect takes KEY=VALUE, target.KEY=VALUE or draft.KEY=VALUE, but got "
+                    f"{entry!r}. The keys are {', '.join(KEYS)}.",
+                    param="expect",
+                )
+            found.append((role or None, key, value))
+        return found
 
     def adapters(self) -> dict[str, str]:
         """The path of each of `lora_modules`, by name."""

@@ -13,6 +13,7 @@ class Runner:
     def __init__(self, backend: Backend, max_loras: int, reload: Callable[[], Backend]) -> None:
         self.backend = backend
         self.asleep = False
+        self.drafter: Runner | None = None  # Of a draft model, which sleeps and ends with this one.
         self._reload = reload
         self._free_slots = list(range(max_loras))
         self._slots: dict[Hashable, int] = {}  # By fingerprint, least recently used first.
@@ -46,6 +47,8 @@ class Runner:
             self._free_slots.append(slot)
 
     def sleep(self) -> None:
+        if self.drafter:
+            self.drafter.sleep()
         self.close()
         self.asleep = True
         self._free_slots += self._slots.values()
@@ -54,12 +57,20 @@ class Runner:
     def wake(self) -> None:
         if self.asleep:
             self.backend, self.asleep = self._reload(), False
+        if self.drafter:
+            try:
+                self.drafter.wake()
+            except BaseException:
+                self.sleep()
+                raise
 
     def check_awake(self) -> None:
         if self.asleep:
             raise InputError("The engine is asleep. Wake it up first.")
 
     def close(self) -> None:
+        if self.drafter:
+            self.drafter.close()
         if not self.asleep:
             self.backend.close()
 

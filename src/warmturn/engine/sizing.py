@@ -23,6 +23,7 @@ class Sizes:
     kv_cache_tokens: int
     num_blocks: list[int]
     summary: str  # For the user.
+    draft_blocks: Sequence[int] = ()  # Of a draft model's own cache.
 
 
 def choose_sizes(

@@ -10,20 +10,22 @@ from typing import Any
 
 from warmturn import core
 from warmturn.backends.base import Backend, Footprint
+from warmturn.backends.identity import Role
 from warmturn.backends.settings import BackendSettings
 from warmturn.checkpoints import Checkpoint, open_checkpoint
 from warmturn.engine import machine
 from warmturn.engine.cargo import Cargo
 from warmturn.engine.generation import Context
 from warmturn.engine.grammars import Grammars
+from warmturn.engine.identity import Cast, announce, drafter_layer_ids, guard, read_launch
 from warmturn.engine.observer import LoadObserver
 from warmturn.engine.options import EngineOptions
 from warmturn.engine.runner import Runner
 from warmturn.engine.sizing import Sizes, choose_sizes
+from warmturn.engine.speculation.setup import DraftModel, choose_ple_mode, speculate
 from warmturn.engine.stepper import Stepper
 from warmturn.engine.tier import DiskTier
 from warmturn.kv.disk import DiskStore, private_folder
-from warmturn.models import build_model
 from warmturn.models.model import Model
 from warmturn.models.source import ModelSource
 from warmturn.text import TextModel
@@ -57,11 +59,13 @@ def load(
 ) -> tuple[Stepper, ModelInfo]:
     if options.kv_cache_dir:
         private_folder(options.kv_cache_dir)
-    checkpoint = open_checkpoint(
-        name,
-        revision=options.revision,
-        on_progress=lambda _, done, total: observer.download(done, total),
-    )
+
+    def on_progress(_: str, done: int, total: int) -> None:
+        observer.download(done, total)
+
+    mtp = options.speculative == "mtp"
+    source = ModelSource(os.fspath(name), options.revision, options.max_model_len, mtp)
+    checkpoint = open_checkpoint(name, revision=options.revision, on_progress=on_progress)
     settings = BackendSettings(
         device=options.device,
         dtype=options.dtype,
@@ -78,25 +82,29 @@ def load(
         tensor_parallel_size=options.tensor_parallel_size,
         pipeline_parallel_size=options.pipeline_parallel_size,
         ray_address=options.ray_address,
-        source=ModelSource(os.fspath(name), options.revision, options.max_model_len),
+        source=source,
         on_load=observer.load,
     )
     remote = checkpoint.download_bytes > 0
-    model = build_model(checkpoint.preview() if remote else checkpoint, options.max_model_len)
+    model = source.build(checkpoint.preview() if remote else checkpoint)
     text = TextModel.from_checkpoint(checkpoint, chat_template=chat_template)
     generation_config = checkpoint.read_json("generation_config.json")
+    draft = DraftModel.open(options, model, text, on_progress)
+    settings = replace(settings, ple_mode=choose_ple_mode(options, checkpoint, model, draft))
     backend = _backend(options, model, settings)
     try:
-        sizes = _sizes(options, model, backend)
+        sizes = _sizes(options, model, backend, draft, settings)
         log.info(sizes.summary)
         observer.note(sizes.summary)
         if remote:
             backend.close()
             checkpoint.download()
-            model = build_model(checkpoint, options.max_model_len)
+            model = source.build(checkpoint)
             backend = _backend(options, model, settings)
         backend.load(sizes.num_blocks)
         numerics = {"model": checkpoint.fingerprint(), "rope": model.rope_id, **backend.numerics()}
+        if mtp:  # Its keys and values lie in the same blocks.
+            numerics["mtp"] = "1"
     except BaseException:
         backend.close()
         raise
@@ -117,8 +125,28 @@ def load(
     )
     context = Context(_scheduler(options, model, sizes), text, info.grammars)
     runner = Runner(backend, options.max_loras, partial(_reload, options, model, settings, sizes))
+    try:
+        runner.drafter = draft.start(runner, settings, sizes) if draft else None
+        speculation = speculate(options, context.scheduler, model, runner, draft, sizes)
+        identify = partial(read_launch, runner, _cast(checkpoint, model, draft), options)
+        announce(launch := identify(), observer.note)
+        guard(launch, options)
+        tier = _tier(options, context, info)
+    except BaseException:
+        runner.close()
+        raise
     cargo = Cargo(context.scheduler, runner, info.numerics_id)
-    return Stepper(context, runner, cargo, _tier(options, context, info)), info
+    return Stepper(context, runner, cargo, tier, speculation, identify), info
+
+
+def _cast(checkpoint: Checkpoint, model: Model, draft: DraftModel | None) -> dict[Role, Cast]:
+    fingerprint, ids = checkpoint.fingerprint(), model.ple_layer_ids
+    cast: dict[Role, Cast] = {"target": Cast(fingerprint, ids)}
+    if draft:
+        cast["draft"] = Cast(draft.checkpoint.fingerprint(), draft.model.ple_layer_ids)
+    elif model.predictor:
+        cast["draft"] = Cast(fingerprint, drafter_layer_ids(ids, len(model.layers), 1))
+    return cast
 
 
 def _reload(
@@ -153,10 +181,25 @@ def _backend(options: EngineOptions, model: Model, settings: BackendSettings) ->
     return TorchBackend(model, settings)
 
 
-def _sizes(options: EngineOptions, model: Model, backend: Backend) -> Sizes:
+def _sizes(
+    options: EngineOptions,
+    model: Model,
+    backend: Backend,
+    draft: DraftModel | None,
+    settings: BackendSettings,
+) -> Sizes:
     on_device = getattr(backend, "device_memory", lambda: None)()
     available = on_device[0] if on_device else machine.available_memory()
-    return choose_sizes(options, model.groups, model.max_positions, backend.footprint, available)
+    groups, footprint = model.groups, backend.footprint
+    if draft:  # Its cache holds as many tokens as the model's.
+        own = draft.footprint(backend, settings)
+        groups = groups + draft.model.groups
+        footprint = Footprint(
+            footprint.weight_bytes + own.weight_bytes, [*footprint.block_bytes, *own.block_bytes]
+        )
+    sizes = choose_sizes(options, groups, model.max_positions, footprint, available)
+    blocks, count = sizes.num_blocks, len(model.groups)
+    return replace(sizes, num_blocks=blocks[:count], draft_blocks=blocks[count:])
 
 
 def _scheduler(options: EngineOptions, model: Model, sizes: Sizes) -> core.Scheduler:

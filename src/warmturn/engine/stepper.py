@@ -1,19 +1,22 @@
 """The engine without its thread: it obeys commands, and each step leaves events in the outbox."""
 
 import logging
-from collections.abc import Hashable
+import time
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from warmturn import core
 from warmturn.checkpoints.adapter import Adapter
 from warmturn.engine import messages
 from warmturn.engine.beams import BeamSearch
-from warmturn.engine.cargo import Cargo, CargoQuery
+from warmturn.engine.cargo import Cargo, CargoQuery, Sleep
 from warmturn.engine.generation import Context, Generation
+from warmturn.engine.identity import Launch
 from warmturn.engine.resumed import Resumed
 from warmturn.engine.runner import Runner
 from warmturn.engine.sampled import Sampled
 from warmturn.engine.scoring import Scoring
+from warmturn.engine.speculation import Speculation
 from warmturn.engine.tier import DiskTier
 from warmturn.errors import InputError, WarmturnError
 
@@ -22,10 +25,18 @@ log = logging.getLogger("warmturn.engine")
 
 class Stepper:
     def __init__(
-        self, context: Context, runner: Runner, cargo: Cargo, tier: DiskTier | None
+        self,
+        context: Context,
+        runner: Runner,
+        cargo: Cargo,
+        tier: DiskTier | None,
+        speculation: Speculation | None,
+        identify: Callable[[], Launch],
     ) -> None:
         self.tier = tier
         self._cargo = cargo
+        self._speculation = speculation
+        self._identify = identify
         self._held: dict[int, messages.Request] = {}
         self.context = context
         self.runner = runner
@@ -61,9 +72,10 @@ class Stepper:
         step = scheduler.schedule()
         if step is None:
             return None
+        began = time.perf_counter()
         self.runner.forward(step, self._adapters(step))
-        sampling = []
-        for chunk in scheduler.commit(step):
+        chunks, sampling = scheduler.commit(step), []
+        for chunk in chunks:
             generation = self.context.owners.get(chunk.request)
             if generation and generation.request.sampling.prompt_logprobs is not None:
                 self._score_prompt(generation, chunk)
@@ -72,6 +84,8 @@ class Stepper:
             elif generation and chunk.request in generation.sequences:
                 generation.computed(chunk.request)
         self._sample(sampling)
+        if self._speculation:
+            self._speculation.after(self.context, step, chunks, time.perf_counter() - began)
         self.steps += 1
         return step
 
@@ -90,6 +104,11 @@ class Stepper:
             prompt_tokens=stats.prompt_tokens,
             cached_tokens=stats.hit_tokens,
             output_tokens=self._output_tokens,
+            drafts=stats.drafts.drafts,
+            whole_drafts=stats.drafts.whole,
+            futile_drafts=stats.drafts.futile,
+            draft_tokens=stats.drafts.tokens,
+            accepted_tokens=stats.drafts.accepted,
         )
 
     def _admit(self, request: messages.Request, now: float, held: bool = False) -> None:
@@ -126,6 +145,8 @@ class Stepper:
             _fail(generation, error)
 
     def _answer(self, query: messages.Query) -> object:
+        if self._speculation and isinstance(query, messages.FlushCache | Sleep):
+            self._speculation.drafter.forget()
         if isinstance(query, CargoQuery):
             return self._cargo.answer(query)
         cache = self.context.scheduler.cache
@@ -134,6 +155,8 @@ class Stepper:
                 return cache.resident(core.TokenArray(token_ids), root)
             case messages.Evict(_, token_ids, root):
                 return cache.evict(core.TokenArray(token_ids), root)
+            case messages.Identify():
+                return self._identify()
             case messages.FlushCache():
                 cache.flush()
                 if self.tier:
@@ -161,14 +184,18 @@ class Stepper:
                 return
 
     def _sample(self, chunks: list[core.Chunk]) -> None:
-        rows = self.runner.logits([chunk.row + chunk.count - 1 for chunk in chunks])
-        for chunk, row in zip(chunks, rows, strict=True):
-            if generation := self.context.owners.get(chunk.request):
+        """A guess's row counts only if the token before it proved to be that guess."""
+        places = [(chunk, back) for chunk in chunks for back in range(len(chunk.guesses), -1, -1)]
+        rows = self.runner.logits([chunk.row + chunk.count - 1 - back for chunk, back in places])
+        for (chunk, back), row in zip(places, rows, strict=True):
+            sequence = chunk.request
+            generation = self.context.owners.get(sequence)
+            if generation and sequence.num_computed == chunk.start + chunk.count - back:
+                self._output_tokens += 1
                 try:
-                    generation.take(chunk.request, row)
+                    generation.take(sequence, row)
                 except Exception as error:
                     _fail(generation, error)
-        self._output_tokens += len(chunks)
 
 
 def _fail(generation: Generation[Any], error: Exception) -> None:

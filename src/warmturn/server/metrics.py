@@ -28,6 +28,11 @@ _COUNTERS = {
     "prefix_cache_hits": ("cached_tokens", "Prompt tokens read from the cache."),
     "generation_tokens": ("output_tokens", "Generated tokens."),
     "num_preemptions": ("preemptions", "Preemptions."),
+    "spec_decode_num_drafts": ("drafts", "Drafts that a step has checked."),
+    "spec_decode_num_whole_drafts": ("whole_drafts", "Drafts accepted in full."),
+    "spec_decode_num_futile_drafts": ("futile_drafts", "Drafts of which nothing was accepted."),
+    "spec_decode_num_draft_tokens": ("draft_tokens", "Tokens guessed."),
+    "spec_decode_num_accepted_tokens": ("accepted_tokens", "Guessed tokens that were right."),
     "warmed_tokens": ("warmed_tokens", "Tokens computed in idle time for next turns."),
 }
 

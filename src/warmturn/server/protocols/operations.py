@@ -1,5 +1,6 @@
 """Probes, the model list, metrics, the tokenizer, adapters and the page."""
 
+import asyncio
 import base64
 import hashlib
 import re
@@ -69,6 +70,10 @@ async def model(exchange: Exchange) -> web.Response:
 
 async def metrics(exchange: Exchange) -> web.Response:
     return exchange.content(generate_latest(exchange.service.metrics.registry), CONTENT_TYPE_LATEST)
+
+
+async def identity(exchange: Exchange) -> web.Response:
+    return exchange.json(await asyncio.to_thread(exchange.service.llm.identity))
 
 
 async def stats(exchange: Exchange) -> web.Response:
@@ -184,6 +189,7 @@ ROUTES = [
     Route("GET", "/v1/models", models, openai.DIALECT),
     Route("GET", "/v1/models/{name:.+}", model, openai.DIALECT),
     Route("GET", "/metrics", metrics, openai.DIALECT),
+    Route("GET", "/identity", identity, openai.DIALECT),
     Route("GET", "/stats", stats, openai.DIALECT),
     Route("POST", "/tokenize", tokenize, openai.DIALECT),
     Route("POST", "/detokenize", detokenize, openai.DIALECT),

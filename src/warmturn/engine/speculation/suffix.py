@@ -1,0 +1,126 @@
+"""Guesses that text goes on as it did before: in the sequence itself, or in an earlier reply.
+
+Tokens are kept as the characters of a string, which Python searches at the speed of C.
+"""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from warmturn import core
+from warmturn.core.tokens import token_ids
+from warmturn.engine.speculation.drafter import Wanting
+
+SHORTEST_MATCH = 2
+LONGEST_MATCH = 32
+"""No longer one is looked for, but one that is being followed grows beyond it."""
+HISTORY_TOKENS = 1 << 16
+"""The replies of at least the last so many tokens are kept, and of at most twice as many."""
+MAX_VOCABULARY = sys.maxunicode + 1
+
+_GRAMS = (8, 3)
+
+
+def spell(sequence: core.Request, start: int) -> str:
+    return "".join(map(chr, token_ids(sequence.tokens.piece(start, len(sequence.tokens)))))
+
+
+def longest_match(tail: str, source: str, stop: int, least: int) -> tuple[int, int]:
+    """How long an end of `tail` occurs in source[:stop], and where the last such occurrence ends.
+
+    The length is 0 if it would be under `least`.
+    """
+    best, length = (0, 0), least
+    while length <= len(tail) and (start := source.rfind(tail[-length:], 0, stop)) >= 0:
+        stop = start + length
+        while length < min(len(tail), stop) and source[stop - length - 1] == tail[-length - 1]:
+            length += 1
+        best, length = (length, stop), length + 1
+    return best
+
+
+class History:
+    """Recent replies, by their n-grams. Each is found only under the root that it was made in."""
+
+    def __init__(self) -> None:
+        self._newer: dict[int, tuple[bytes, str]] = {}
+        self._older: dict[int, tuple[bytes, str]] = {}
+        self._tokens = 0
+
+    def add(self, root: bytes, text: str) -> None:
+        text = text[-HISTORY_TOKENS:]
+        if self._tokens + len(text) > HISTORY_TOKENS:
+            self._newer, self._older, self._tokens = {}, self._newer, 0
+        self._tokens += len(text)
+        keys = [hash((root, text[at : at + n])) for n in _GRAMS for at in range(len(text) - n)]
+        self._newer.update(dict.fromkeys(keys, (root, text)))
+
+    def find(self, root: bytes, tail: str) -> str | None:
+        """The last reply that went on from the longest n-gram that `tail` ends with."""
+        for length in _GRAMS:
+            key = hash((root, tail[-length:]))
+            found = self._newer.get(key) or self._older.get(key)
+            if found and found[0] == root:
+                return found[1]
+        return None
+
+
+@dataclass(slots=True)
+class Trail:
+    """A sequence's text, whose last `match` tokens are also those before `place` in a source."""
+
+    text: str = ""
+    reply: str | None = None  # The source, if that is not the text itself.
+    place: int = 0
+    match: int = 0
+
+    @property
+    def source(self) -> str:
+        return self.reply or self.text
+
+    def extend(self, new: str, history: History, root: bytes) -> None:
+        self.text += new
+        source, further = self.source, self.place + len(new)
+        if self.match and further < len(source) and source.startswith(new, self.place):
+            self.place, self.match = further, self.match + len(new)
+            if self.match > max(_GRAMS):  # Or else the index may only now show a longer one.
+                return
+        else:
+            tail, self.reply = self.text[-LONGEST_MATCH:], None
+            stop = len(self.text) - 1
+            self.match, self.place = longest_match(tail, self.text, stop, SHORTEST_MATCH)
+        tail = self.text[-LONGEST_MATCH:]
+        if reply := history.find(root, tail):
+            match, place = longest_match(tail, reply, len(reply) - 1, self.match + 1)
+            if match:
+                self.reply, self.match, self.place = reply, match, place
+
+    def ahead(self, length: int) -> list[int]:
+        text = self.source[self.place : self.place + length]
+        if self.reply is None:  # A repeat that overlaps itself goes round.
+            text = (text * length)[:length]
+        return list(map(ord, text))
+
+
+class SuffixDrafter:
+    def __init__(self) -> None:
+        self._history = History()
+
+    def guess(
+        self, scheduler: core.Scheduler, chunks: Sequence[core.Chunk], wanting: Wanting
+    ) -> None:
+        for chunk in chunks:
+            ended = chunk.request
+            if ended.finish_reason and ended.output and scheduler.cache.enabled:
+                start = max(0, ended.prompt_length - LONGEST_MATCH)
+                self._history.add(ended.root, spell(ended, start))
+        for sequence, generation in wanting.items():
+            trail = generation.drafting.get(sequence)
+            if trail is None:
+                trail = generation.drafting[sequence] = Trail()
+            trail.extend(spell(sequence, len(trail.text)), self._history, sequence.root)
+            if trail.match and (length := scheduler.draft_length(sequence, trail.match)):
+                scheduler.guess(sequence, trail.ahead(length), trail.match)
+
+    def forget(self) -> None:
+        self._history = History()

@@ -1,0 +1,10 @@
+from functools import cache
+
+import pytest
+
+from tests.speculation.support import with_mtp
+
+
+@pytest.fixture(scope="session")
+def mtp_model(tmp_path_factory):
+    return cache(lambda family: with_mtp(tmp_path_factory.mktemp(family), family))
