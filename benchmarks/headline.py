@@ -1,6 +1,6 @@
 """One scaled coding-agent trace against warmturn and llama-server, flat out.
 
-python benchmarks/headline.py LLAMA_DIR [--precision int8] [--tune] [--runs FOLDER]
+python benchmarks/headline.py LLAMA_DIR [--precision int8] [--request-limit N] [--tune]
 
 Both get the same threads, weight precision, prompts and memory for 16-bit KV, and neither
 speculates. Without its prefix cache, warmturn shows what its kernels do alone.
@@ -10,6 +10,7 @@ import argparse
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from peer import PRECISIONS, Peer, add_peer_arguments, model_name
 from servers import (
@@ -28,24 +29,47 @@ from warmturn.results.table import percent, seconds
 # Layers x KV heads x head size, twice (K and V), at 2 bytes.
 KV_BYTES_PER_TOKEN = {"135M": 30 * 3 * 64 * 4, "360M": 32 * 5 * 64 * 4, "1.7B": 24 * 32 * 64 * 4}
 SERVERS = ("warmturn", "llama-server", "no-cache")
-
-# Slots, and flash attention. The first is the fastest that --tune has found.
-TUNINGS = [(2, "on"), (2, "off"), (1, "on"), (1, "off"), (4, "on"), (4, "off")]
+PATIENCE_S = 7200  # Without a cache, a turn waits behind a dozen whole prompts.
 
 
-def llama_flags(size: str, slots: int, flash: str) -> list[object]:
-    """Slots of the trace's context each, and the rest of the memory as the prompt cache.
+class Tuning(NamedTuple):
+    """How llama-server spends the cache memory.
 
-    A session leaves its slot for the prompt cache when another needs it, and comes back whole.
-    Copying idle slots there too would hold them twice. One unified buffer would make every token
-    attend over all sessions' cells. --cache-reuse shifts KV, which changes the answers.
+    Slots of the trace's context each leave the rest to its prompt cache: a session goes there when
+    another needs its slot, and comes back whole. Copying idle slots there too would hold them
+    twice. Unified slots share all of the memory instead. A low similarity lets a sub-agent
+    overwrite its sibling. --cache-reuse shifts KV, which changes the answers.
     """
-    spare_tokens = AGENT_CACHE_TOKENS - slots * AGENT_CONTEXT
-    return [
-        *("--parallel", slots, "--ctx-size", slots * AGENT_CONTEXT, "--no-kv-unified"),
-        *("--cache-ram", spare_tokens * KV_BYTES_PER_TOKEN[size] >> 20, "--no-cache-idle-slots"),
-        *("--flash-attn", flash, "--spec-type", "none"),
-    ]
+
+    slots: int
+    unified: bool = False
+    flash: str = "on"
+    similarity: float = 0.1
+
+    def __str__(self) -> str:
+        return f"-np {self.slots}{' -kvu' * self.unified} -fa {self.flash} -sps {self.similarity}"
+
+    def flags(self, bytes_per_token: int) -> list[object]:
+        in_slots = AGENT_CACHE_TOKENS if self.unified else self.slots * AGENT_CONTEXT
+        spare_mib = (AGENT_CACHE_TOKENS - in_slots) * bytes_per_token >> 20
+        return [
+            *("--parallel", self.slots, "--ctx-size", in_slots),
+            "--kv-unified" if self.unified else "--no-kv-unified",
+            *("--cache-ram", spare_mib, "--no-cache-idle-slots"),
+            *("--slot-prompt-similarity", self.similarity),
+            *("--flash-attn", self.flash, "--spec-type", "none"),
+        ]
+
+
+# The first is the fastest that has been found.
+TUNINGS = [
+    Tuning(2),
+    Tuning(2, flash="off"),
+    Tuning(2, similarity=0.9),
+    Tuning(1),
+    Tuning(4),
+    Tuning(13, unified=True),
+]
 
 
 def commands(size: str, precision: str, args: argparse.Namespace) -> Iterator[tuple[str, list]]:
@@ -58,22 +82,25 @@ def commands(size: str, precision: str, args: argparse.Namespace) -> Iterator[tu
         peer = Peer(args.llama_dir)
         theirs = [peer.tool("llama-server"), "--model", peer.gguf(size, precision)]
         theirs += ["--host", "127.0.0.1", "--threads", args.threads]
-        for slots, flash in TUNINGS if args.tune else TUNINGS[:1]:
-            detail = f" -np {slots} -fa {flash}" if args.tune else ""
-            yield f"llama-server{detail}", [*theirs, *llama_flags(size, slots, flash)]
+        for tuning in TUNINGS if args.tune else TUNINGS[:1]:
+            name = f"llama-server {tuning}" if args.tune else "llama-server"
+            yield name, [*theirs, *tuning.flags(KV_BYTES_PER_TOKEN[size])]
     if "no-cache" in args.only:
         yield "warmturn, prefix cache off", [*ours, "--no-enable-prefix-caching"]
 
 
-def measure(name: str, command: list, output: Path) -> dict[str, str]:
-    flags = ["--no-pace", "--salt", "headline"]
+def measure(name: str, command: list, output: Path, limit: int | None) -> dict[str, str]:
+    flags = ["--no-pace", "--salt", "headline", *(["--request-limit", limit] if limit else [])]
+    flags += ["--request-timeout", PATIENCE_S, "--stream-idle-timeout", PATIENCE_S]
     with serving(*command) as server:
         # One short request first, so that no server is timed while it touches its weights.
         replay("example", server.url, output, "--request-limit", 1)
         summary = replay(AGENT_TRACE, server.url, output, *flags)
+    computed = round(summary["input_tokens"] * (1 - summary["cache_hit_rate"]))
     return {
         "Server": name,
-        "Whole trace": seconds(summary["duration_s"]),
+        "Time": seconds(summary["duration_s"]),
+        "Prompt tokens computed": f"{computed:,}",
         "Cache hit rate": percent(summary["cache_hit_rate"]),
         "Ideal": percent(summary["trace"]["ideal_cache_hit_rate"]),
         "TTFT p50": seconds(summary["ttft_s"]["p50"]),
@@ -89,6 +116,7 @@ def main() -> None:
     parser.set_defaults(precision=["bf16"])
     parser.add_argument("--threads", type=int, default=available_threads())
     parser.add_argument("--only", nargs="+", choices=SERVERS, default=SERVERS)
+    parser.add_argument("--request-limit", type=int, help="send only the trace's first requests")
     parser.add_argument("--tune", action="store_true", help="try each llama-server setting")
     parser.add_argument("--runs", type=Path, help="keep the runs here, for `warmturn report`")
     args = parser.parse_args()
@@ -98,10 +126,11 @@ def main() -> None:
                 folder = (args.runs or Path(scratch)) / f"{size}-{precision}"
                 folder.mkdir(parents=True, exist_ok=True)
                 rows = [
-                    measure(name, command, folder / f"{name}.jsonl")
+                    measure(name, command, folder / f"{name}.jsonl", args.request_limit)
                     for name, command in commands(size, precision, args)
                 ]
-                print(f"\nSmolLM2-{size}, {precision}, {args.threads} threads\n")
+                part = f", first {args.request_limit} requests" if args.request_limit else ""
+                print(f"\nSmolLM2-{size}, {precision}, {args.threads} threads{part}\n")
                 print_markdown(rows)
 
 

@@ -1,7 +1,9 @@
 import json
+import os
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -54,6 +56,13 @@ def test_a_run_reads_back_with_or_without_its_summary(tmp_path):
     assert (rebuilt.ttft_s, len(rebuilt.warnings)) == (run.summary.ttft_s, 1)
 
 
+def test_a_run_of_version_1_opens():
+    run = read_run(Path(__file__).parents[1] / "formats" / "run-1" / "run.jsonl", "run")
+    assert [record.input_length for record in run.records] == [312, 351, 424]
+    assert (run.summary.trace.name, run.summary.warnings) == ("example.jsonl", [])
+    assert run.summary.ttft_s == summarize(run.records).ttft_s
+
+
 @pytest.fixture
 def page(tmp_path):
     names = ["request_id", "session_id", "execution_mode", "decode_worker"]
@@ -80,7 +89,8 @@ def test_the_report_holds_the_figures_and_no_users_markup(page):
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_a_browser_draws_every_chart_offline(page, tmp_path):
-    flags = "--headless --no-sandbox --disable-gpu --disable-background-networking --dump-dom"
+    flags = "--headless --disable-gpu --disable-background-networking --dump-dom"
+    flags += " --no-sandbox" * (os.geteuid() == 0)
     offline = "--host-resolver-rules=MAP * ~NOTFOUND"
     command = ["chromium", *flags.split(), offline, f"--user-data-dir={tmp_path}/browser", page]
     drawn = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout

@@ -13,6 +13,7 @@ import pytest
 
 from tests.server.support import HELLO, MODEL, Client, free_port
 from tests.tiny import tiny_model
+from warmturn.cli import main
 
 SMALL = ["--threads", "1", "--kv-cache-tokens", "4096"]
 
@@ -111,10 +112,12 @@ def test_a_busy_port_is_one_sentence_before_the_model_is_looked_for(command):
         (["launch", "codex"], {"PATH": ""}, "npm install -g @openai/codex"),
     ],
 )
-def test_bad_settings_are_one_sentence(command, words, variables, message):
-    process = command(*words, **variables)
-    [line] = process.communicate(timeout=60)[1].splitlines()
-    assert (process.returncode, message in line) == (2, True)
+def test_bad_settings_are_one_sentence(monkeypatch, capsys, words, variables, message):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert main(words) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert message in line
 
 
 def launched(process):

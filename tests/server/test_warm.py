@@ -29,8 +29,8 @@ def bits(reply):
     return choice["message"]["content"], calls, choice["logprobs"]
 
 
-def converse(served, cold, follow_up, **fields):
-    """Ten turns, each of which is then sent again to an engine that has no cache."""
+def converse(served, cold, repeated, follow_up, **fields):
+    """Ten turns, of which the `repeated` are then sent again to an engine that has no cache."""
     messages, turns = [{"role": "user", "content": QUESTIONS[0]}], []
     fields |= {"logprobs": True, "top_logprobs": 5, "temperature": 0.8, "seed": 7}
     for turn in range(10):
@@ -48,24 +48,29 @@ def converse(served, cold, follow_up, **fields):
         turns.append((list(messages), reply))
         message = reply["choices"][0]["message"]
         messages += [message, follow_up(turn + 1, message)]
-    for messages, reply in turns:
+    for messages, reply in turns[repeated]:
         again = cold.chat(messages, **fields)
         assert (cached(again), bits(again)) == (0, bits(reply))
 
 
-@pytest.fixture
-def pair(serve, real_model):
-    return serve(real_model), serve(real_model, enable_prefix_caching=False)
+@pytest.fixture(params=["tiny", "real"])
+def pair(request, serve):
+    """A cold turn costs the real model its whole prompt, so it repeats only the last."""
+    if request.param == "tiny":
+        return serve(), serve(enable_prefix_caching=False), slice(None)
+    model = request.getfixturevalue("real_model")
+    both = (serve(model, quantization="int8", enable_prefix_caching=on) for on in (True, False))
+    return *both, slice(-1, None)
 
 
-def test_a_ten_turn_chat_on_a_real_model(pair):
+def test_a_ten_turn_chat(pair):
     def follow_up(turn, _):
         return {"role": "user", "content": QUESTIONS[turn % 10]}
 
-    converse(*pair, follow_up, max_tokens=12)
+    converse(*pair, follow_up, max_tokens=8)
 
 
-def test_a_ten_turn_tool_loop_on_a_real_model(pair):
+def test_a_ten_turn_tool_loop(pair):
     def follow_up(turn, message):
         [made] = message["tool_calls"]
         return {"role": "tool", "tool_call_id": made["id"], "content": f"{turn + 10}C"}

@@ -1,6 +1,7 @@
 import gzip
 import json
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -12,6 +13,7 @@ from warmturn.workload.readers import ReadOptions, read_trace
 from warmturn.workload.sharing import Sharing
 from warmturn.workload.stats import measure
 
+FORMATS = Path(__file__).parents[1] / "formats"
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 TABLE = HEADER + "2024-03-14 23:59:59.5000000,1200,7\n2024-03-15 00:00:01.0000000,30,9\n"
 LINES = (
@@ -214,3 +216,10 @@ _NAMES += ["think_time_s", "request_id", "after", "requests", "chat_id", "parent
 def test_any_row_is_read_or_refused(tmp_path, changes):
     with suppress(InputError):
         assert measure(read(tmp_path, rows(*changes))).requests == len(changes)
+
+
+def test_a_trace_of_version_1_opens():
+    first, helper, second = read_trace(FORMATS / "trace-1" / "trace.jsonl").requests
+    assert (first.input_length, list(first.hash_ids), first.block_size) == (40, [1, 2], 16)
+    assert (helper.parent_session_id, helper.block_lengths) == ("a", [16, 3])
+    assert (second.turn, second.think_time_s, second.after) == (2, 2, ("sub:1",))

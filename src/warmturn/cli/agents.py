@@ -95,7 +95,7 @@ def _opencode(to: Endpoint) -> Setup:
 
 
 AGENTS = {
-    "codex": Agent("Codex", "@openai/codex", 10_000, _codex),
-    "claude": Agent("Claude Code", "@anthropic-ai/claude-code", 20_000, _claude),
-    "opencode": Agent("OpenCode", "opencode-ai", 10_000, _opencode),
+    "codex": Agent("Codex", "@openai/codex", 9300, _codex),
+    "claude": Agent("Claude Code", "@anthropic-ai/claude-code", 12_400, _claude),
+    "opencode": Agent("OpenCode", "opencode-ai", 7600, _opencode),
 }
