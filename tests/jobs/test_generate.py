@@ -30,6 +30,14 @@ def test_tokens_can_be_biased_and_can_end_the_reply(local):
     assert local(*flags, "--stop-token-ids", 76, 77).rows[0]["token_ids"] == [77]
 
 
+def test_prompts_can_be_scored_without_a_reply(local, start):
+    [expected] = start().generate("Hello there", greedy(0, prompt_logprobs=0))
+    flags = ("--raw", "--prompt-logprobs", 0, "--max-new-tokens", 0)
+    [row] = local("--input", write_rows("in.jsonl", ["Hello there"]), *flags).rows
+    assert (row["response"], row["prompt_logprobs"]) == ("", expected.prompt_logprobs)
+    assert "Add --json" in local("--prompt", "Hello", *flags).err
+
+
 def test_results_keep_the_input_order_and_its_columns(local, start):
     rows = [
         {"id": 1, "query": "Hello " * 30, "response": "gold", "tags": [1, {"a": None}]},

@@ -123,7 +123,7 @@ def _task(
         refuse_changed(server, "without --url")
     else:
         refuse_changed(engine, "with --url")
-        refuse_changed(reply, "with --url", only=("num_beams", "length_penalty"))
+        refuse_changed(reply, "with --url", only=("num_beams", "length_penalty", "prompt_logprobs"))
         refuse_changed(framing, "with --url", only=("chat_template", "truncation_strategy"))
     if repeatable and config.get("temperature") != 0:
         config.setdefault("seed", 0)
@@ -189,8 +189,8 @@ def _answer(
     from warmturn.jobs.job import output_row
 
     has_one_reply = max(task.config.get("n", 1), task.config.get("num_beams", 1)) == 1
-    if "logprobs" in task.config and not as_json:
-        raise InputError("--logprobs has nowhere to go. Add --json or --output.")
+    if task.config.keys() & {"logprobs", "prompt_logprobs"} and not as_json:
+        raise InputError("Log-probabilities have nowhere to go. Add --json or --output.")
     if has_one_reply and not as_json and not server.url and task.truncation_strategy == "error":
         with loading(engine) as keywords:
             llm = AsyncLLM(model or DEFAULT_MODEL, chat_template=task.chat_template, **keywords)

@@ -59,6 +59,8 @@ class ReplyFlags:
         Go on past the model's end token.
     logprobs
         Report each token's log-probability, and this many alternatives.
+    prompt_logprobs
+        The same for the prompt's tokens. With --max-new-tokens 0, prompts are only scored.
     choices
         The only replies allowed, as `yes no` or `yes,no`. Each one's probability is reported.
     json_schema
@@ -88,6 +90,7 @@ class ReplyFlags:
     stop_token_ids: Annotated[list[int] | None, Parameter(consume_multiple=True)] = None
     ignore_eos: Annotated[bool | None, Parameter(negative=(), negative_none=())] = None
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
     choices: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None
     json_schema: str | None = None
     regex: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None

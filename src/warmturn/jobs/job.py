@@ -19,6 +19,7 @@ _ALWAYS = ("response", "finish_reason", "prompt_tokens", "output_tokens")
 _IF_ANY = (
     *("reasoning", "tool_calls", "probabilities", "choices", "adapter", "skipped"),
     *("truncated_tokens", "score", "token_ids", "logprobs", "top_logprobs"),
+    *("prompt_logprobs", "prompt_top_logprobs"),
 )
 
 

@@ -148,7 +148,8 @@ class TextModel:
         if not self._template_names:
             raise InputError(
                 f"{self._name} is a base model with no chat template, so it cannot take messages. "
-                "Use its instruct version, give it raw text, or set chat_template.",
+                "Use its instruct version, give it raw text (generate --raw), or set "
+                "chat_template.",
                 param="messages",
             )
         if not self._encoders:
