@@ -21,6 +21,7 @@ COMMANDS = {
     "generate": ("generate:generate", "Answer one prompt, or every row of a file."),
     "serve": ("serve:serve", "Serve a model over the OpenAI, Anthropic and SGLang APIs."),
     "launch": ("launch:launch", "Run Codex, Claude Code or OpenCode against a local model."),
+    "route": ("route:route", "Put many workers behind one address, routing by their caches."),
     "trace": ("trace:app", "Measure, convert and make request traces."),
     "replay": ("replay:replay", "Send a trace to a server, and measure each request."),
     "report": ("report:report", "Compare runs in one HTML file."),

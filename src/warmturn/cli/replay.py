@@ -10,6 +10,7 @@ from typing import Annotated
 from cyclopts import Parameter
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from warmturn.cli.route_flags import DEFAULT_ROUTING, RoutingFlags, Urls, chosen, listed
 from warmturn.cli.runs import (
     DEFAULT_READING,
     JsonFlag,
@@ -23,22 +24,29 @@ from warmturn.cli.runs import (
 from warmturn.cli.shared import stderr
 from warmturn.errors import InputError
 from warmturn.replay import run
+from warmturn.replay.bare import BareWorkers
 from warmturn.replay.options import ReplayOptions
 from warmturn.results.files import summary_path
 from warmturn.results.records import Record
 from warmturn.results.summary import Summary
 from warmturn.results.table import comparison, percent, seconds
+from warmturn.routing.settings import Role, RoutingSettings
 from warmturn.workload.trace import Trace
 
 LINE_EVERY_S = 10  # Progress, where stderr is no terminal.
 MAX_ERRORS_SHOWN = 3
+DEFAULT_OPTIONS = ReplayOptions()
 
 
 def replay(
     trace: Path,
     *,
     output: Path = Path("run.jsonl"),
-    options: Annotated[ReplayOptions, Parameter(name="*")],
+    options: Annotated[ReplayOptions, Parameter(name="*")] = DEFAULT_OPTIONS,
+    worker: Urls = (),
+    prefill: Urls = (),
+    decode: Urls = (),
+    settings: RoutingFlags = DEFAULT_ROUTING,
     sweep: str | None = None,
     api_key: Annotated[str | None, Parameter(env_var="WARMTURN_API_KEY")] = None,
     json: JsonFlag = False,
@@ -52,6 +60,12 @@ def replay(
         A trace, a folder of WEKA sessions, or `example`.
     output
         Gets one line per request. The summary goes beside it.
+    worker
+        In place of --url: a bare worker, which the replayer routes to. Repeat it for each.
+    prefill
+        A bare worker that computes prompts.
+    decode
+        A bare worker that generates.
     sweep
         One run per load, such as 1,2,4: time scales, or concurrency limits with --no-pace.
     api_key
@@ -61,6 +75,7 @@ def replay(
     """
     if api_key and not (api_key.isascii() and api_key.isprintable()):
         raise InputError("--api-key has characters that a header cannot carry. Check the key.")
+    cluster = _bare_workers(options, listed(worker, prefill, decode), settings)
     plans = {output: options} if sweep is None else _sweep(sweep, options, output)
     for path in plans:
         check_output(path, [trace])
@@ -68,7 +83,7 @@ def replay(
     loaded = load_trace(trace, reading)
     summaries: dict[Path, Summary] = {}
     for path, plan in plans.items():
-        summaries[path] = summary = _run(loaded, plan, path, api_key)
+        summaries[path] = summary = _run(loaded, plan, path, api_key, cluster)
         if summary.interrupted:
             break
     if json:
@@ -79,6 +94,23 @@ def replay(
     if summary.interrupted:
         return 130
     return 0 if any(each.completed for each in summaries.values()) else 1
+
+
+def _bare_workers(
+    options: ReplayOptions,
+    workers: list[tuple[str, Role]],
+    settings: RoutingSettings,
+) -> BareWorkers | None:
+    if bool(options.url) == bool(workers):
+        raise InputError("Give either --url, or bare workers: --worker, or --prefill and --decode.")
+    if workers:
+        return BareWorkers(workers, chosen(settings, workers))
+    if settings != DEFAULT_ROUTING:
+        raise InputError(
+            "Routing flags, such as --mechanism and --policy, have no effect on the server at "
+            "--url. Leave them out, or name it with --worker."
+        )
+    return None
 
 
 def _sweep(text: str, options: ReplayOptions, output: Path) -> dict[Path, ReplayOptions]:
@@ -101,7 +133,13 @@ def _sweep(text: str, options: ReplayOptions, output: Path) -> dict[Path, Replay
     }
 
 
-def _run(trace: Trace, options: ReplayOptions, output: Path, api_key: str | None) -> Summary:
+def _run(
+    trace: Trace,
+    options: ReplayOptions,
+    output: Path,
+    api_key: str | None,
+    cluster: BareWorkers | None,
+) -> Summary:
     columns = (BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}")
     with Progress(
         *columns,
@@ -112,7 +150,9 @@ def _run(trace: Trace, options: ReplayOptions, output: Path, api_key: str | None
         redirect_stdout=False,
     ) as bar:
         display = _Display(bar)
-        summary = asyncio.run(run.replay(trace, options, output, api_key=api_key, observer=display))
+        summary = asyncio.run(
+            run.replay(trace, options, output, api_key=api_key, observer=display, cluster=cluster)
+        )
     for error, count in display.errors.most_common(MAX_ERRORS_SHOWN):
         warn(f"{count:,} failed: {error}")
     stderr.print(f"Wrote {output} and {summary_path(output)}.")

@@ -58,7 +58,7 @@ def serve(
         api_key=options.api_key or environment_keys(),
     )
     log_to(sys.stderr, log_level)
-    _raise_file_limit()
+    raise_file_limit()
     with Server(options) as server:
         signal.signal(signal.SIGTERM, _terminate)
         try:
@@ -93,7 +93,7 @@ def _terminate(*_: object) -> None:
     raise _Terminated
 
 
-def _raise_file_limit() -> None:
+def raise_file_limit() -> None:
     """Each connection is a file, and the usual limit of 1,024 is below a full queue."""
     import resource
 

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import aiohttp
 
+from warmturn.cluster.report import ROUTE_COMMENT, ROUTE_HEADER, Routed, read_routed
 from warmturn.replay.apis import Answer, Api, RequestFailed, error_text
 from warmturn.replay.options import ReplayOptions
 from warmturn.replay.sse import MAX_EVENT_BYTES, EventSplitter, EventTooLong
@@ -26,6 +27,7 @@ class Exchange:
     last_token: float | None = None
     ended: float | None = None
     answer: Answer = field(default_factory=Answer)
+    routed: Routed | None = None  # What warmturn's router says of it.
 
 
 def connect(api_key: str | None) -> aiohttp.ClientSession:
@@ -78,6 +80,7 @@ async def perform(
         ):
             silent = False
             timeout.reschedule(deadline)
+            exchange.routed = read_routed(response.headers.get(ROUTE_HEADER, ""))
             if response.status != 200:
                 raise RequestFailed(await refusal(response))
             if options.stream and response.content_type != "application/json":
@@ -138,6 +141,9 @@ async def _read_stream(
                 return False
     finally:
         timer.cancel()
+        exchange.routed = (
+            read_routed(splitter.comment.removeprefix(ROUTE_COMMENT)) or exchange.routed
+        )
 
 
 async def read_body(response: aiohttp.ClientResponse) -> bytes:

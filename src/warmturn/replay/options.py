@@ -28,7 +28,7 @@ _RANGES = {
 class ReplayOptions:
     """How a trace is sent."""
 
-    url: str
+    url: str = ""
     """The server, such as http://127.0.0.1:8000."""
     api: ApiName = "auto"
     """The route: /generate, Completions, Chat, or llama-server's /completion."""
@@ -51,7 +51,7 @@ class ReplayOptions:
     stream_idle_timeout: float = 900.0
     """Seconds that a stream may go without a byte."""
     header_mode: HeaderMode = "auto"
-    """Tell a router each request's session, or its worker. With a plain URL, auto sends neither."""
+    """Tell a router each request's session, or its worker. auto: the session, under --policy sticky."""
     workers: int | None = None
     """Workers that target-worker spreads sessions over. By default the router is asked."""
     slo_ttft: float | None = None
@@ -76,7 +76,8 @@ class ReplayOptions:
             raise InputError("TTFT and TPOT targets need a stream. Leave out --no-stream.")
         if self.workers and self.header_mode != "target-worker":
             raise InputError("--workers has an effect only with --header-mode target-worker.")
-        base_url(self.url)
+        if self.url:
+            base_url(self.url)
 
     @property
     def pacing(self) -> Pacing:

@@ -7,11 +7,12 @@ import secrets
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AsyncExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from warmturn.replay.bare import BareWorkers
 from warmturn.replay.exchange import clock, connect
 from warmturn.replay.options import ReplayOptions
 from warmturn.replay.prompting import ChatCosts, ChatPrompts, TokenPrompts
@@ -47,11 +48,15 @@ async def replay(
     *,
     api_key: str | None = None,
     observer: Observer | None = None,
+    cluster: BareWorkers | None = None,
 ) -> Summary:
     """Writes the rows and the summary. Ctrl-C ends the run early, with `interrupted` set."""
     _allow_many_sockets()
-    async with connect(api_key) as http:
-        target = await discover(http, options)
+    async with AsyncExitStack() as stack:
+        if cluster is not None:
+            options = await stack.enter_async_context(cluster.routed(options, api_key))
+        target = await discover(await stack.enter_async_context(connect(api_key)), options)
+        target.own_router = cluster.description() if cluster else None
         costs = await ChatCosts.measure(target) if target.api == "chat" else None
         with RunWriter(output) as writer:
             return await _Run(trace, options, target, costs, writer, observer or Observer()).run()
@@ -203,7 +208,7 @@ class _Run:
             name: getattr(self._target, name) for name in ("url", "api", "model", "vocab_size")
         }
         used = {"salt": self._salt, "concurrency_limit": self._options.pacing.slots}
-        return asdict(self._options) | found | used
+        return asdict(self._options) | found | used | (self._target.own_router or {})
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 import msgspec
 
+from warmturn.cluster.report import ROUTE_HEADER, Routed
 from warmturn.replay.apis import APIS, RequestFailed
 from warmturn.replay.exchange import Exchange, clock, perform
 from warmturn.replay.options import ReplayOptions
@@ -54,6 +55,8 @@ class Sender:
             record.error = "interrupted"
             raise
         finally:
+            if exchange.routed is not None:
+                self._note_route(record, exchange.routed)
             record.arrival_s = exchange.sent - start
             record.latency_s = (exchange.ended or clock()) - exchange.sent
             record.slot_wait_s = dispatch.slot_wait
@@ -108,8 +111,10 @@ class Sender:
                 await self._sessions.close(str(session))  # We no longer know what it holds.
 
     def _headers(self, record: Record) -> dict[str, str]:
-        headers = {"x-request-id": _header(record.request_id)}
+        headers = {"x-request-id": _header(record.request_id), ROUTE_HEADER: "1"}
         key = str(record.request_id if record.session_id is None else record.session_id)
+        if self._target.own_router and record.session_id is not None:
+            headers["x-session-id"] = _header(key)
         if self._options.header_mode == "routing-key":
             headers["x-smg-routing-key"] = _header(key)
         elif self._options.header_mode == "target-worker":
@@ -117,6 +122,17 @@ class Sender:
             headers["x-smg-target-worker"] = str(worker)
             record.prefill_worker = record.decode_worker = f"worker-{worker}"
         return headers
+
+    def _note_route(self, record: Record, routed: Routed) -> None:
+        record.mechanism, record.execution_mode = routed.mechanism, routed.execution_mode
+        record.prefill_worker, record.decode_worker = routed.prefill_worker, routed.decode_worker
+        record.kv_transfer_blocks = routed.kv_transfer_blocks
+        record.session_reused = routed.session_reused
+        record.session_reset = record.session_reset or routed.session_reset
+        if record.preemptions is None:
+            record.preemptions = routed.preemptions
+        if self._target.own_router and routed.sent_tokens is not None:
+            record.effective_input_length = routed.sent_tokens
 
     def _measure(self, record: Record, exchange: Exchange) -> None:
         answer = exchange.answer

@@ -9,6 +9,7 @@ class EventTooLong(ValueError):
 
 class EventSplitter:
     def __init__(self) -> None:
+        self.comment = b""  # The latest event that was one.
         self._rest = b""
 
     def feed(self, data: bytes) -> list[bytes]:
@@ -24,6 +25,8 @@ class EventSplitter:
                 found.append(event[6:])
             elif joined := _data(event):
                 found.append(joined)
+            elif event.startswith(b":"):
+                self.comment = event
         return found
 
     def end(self) -> list[bytes]:

@@ -32,6 +32,7 @@ class Target:
     context: int | None = None
     workers: int = 1
     can_tokenize: bool = True
+    own_router: dict[str, Any] | None = None  # The settings of one that runs inside the replayer.
 
     @property
     def vocabulary(self) -> range:

@@ -45,6 +45,14 @@ class Speed:
     def transfer_s(self, tokens: int) -> float:
         return self.transfer_latency_s + tokens / self.transfer_tokens_per_s
 
+    def reported(
+        self, prefill_tokens_per_s: float | None, transfer_tokens_per_s: float | None
+    ) -> None:
+        """A worker's own figures. Its prefill rate serves only until turns have been timed."""
+        if prefill_tokens_per_s and not self.prefill_samples:
+            self.prefill_tokens_per_s = prefill_tokens_per_s
+        self.transfer_tokens_per_s = transfer_tokens_per_s or self.transfer_tokens_per_s
+
     def saw_prefill(self, work: float, seconds: float) -> None:
         self.prefill_samples += 1
         rate = _blend(self.prefill_tokens_per_s, work / seconds, self.prefill_samples)

@@ -39,11 +39,14 @@ _CONVERSATION_HEADERS = (
 class App:
     """Answers from the start; routes that need the model say 503 until `service` is set."""
 
-    def __init__(self, options: ServerOptions, on_loopback: bool) -> None:
+    def __init__(
+        self, options: ServerOptions, on_loopback: bool, routes: list[Route] | None = None
+    ) -> None:
+        """A router gives `routes` of its own."""
         self.options = options
         self.service: Service | None = None
         self._guards = Guards(options, on_loopback)
-        self._routes = [
+        self._routes = routes or [
             *chat.ROUTES,
             *completions.ROUTES,
             *responses.routes(options),

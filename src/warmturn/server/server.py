@@ -29,16 +29,14 @@ class Server:
 
     def __init__(self, options: ServerOptions) -> None:
         self.options = options
-        listener = _listen(options.host, DEFAULT_PORT if options.port is None else options.port)
+        listener = listen(options.host, DEFAULT_PORT if options.port is None else options.port)
         try:
             self._recorder = TraceRecorder(options.record_trace) if options.record_trace else None
         except BaseException:
             listener.close()
             raise
-        address, port = listener.getsockname()[:2]
-        self.on_loopback = is_loopback(address)
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
-        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        self.on_loopback = is_loopback(listener.getsockname()[0])
+        self.url = url_of(listener)
         self._app = App(options, self.on_loopback)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(
@@ -122,7 +120,13 @@ def _abort_all(service: Service) -> None:
         generation.abort(unavailable("The server shut down before the reply was complete."))
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def url_of(listener: socket.socket) -> str:
+    address, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def listen(host: str, port: int) -> socket.socket:
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)

@@ -165,9 +165,9 @@ async def unload_adapter(exchange: Exchange) -> web.Response:
 
 
 @cache
-def _page() -> tuple[bytes, str]:
+def _page(package: str) -> tuple[bytes, str]:
     """The page, and a policy that lets it run its own script and style and nothing else."""
-    html = files("warmturn.server").joinpath("page.html").read_bytes()
+    html = files(package).joinpath("page.html").read_bytes()
     policy = "default-src 'none'; connect-src 'self'; img-src data:; frame-ancestors 'none'"
     for tag, source in re.findall(rb"<(script|style)>(.*?)</\1>", html, re.DOTALL):
         digest = base64.b64encode(hashlib.sha256(source).digest()).decode()
@@ -175,8 +175,8 @@ def _page() -> tuple[bytes, str]:
     return html, policy
 
 
-async def page(exchange: Exchange) -> web.Response:
-    html, exchange.headers["Content-Security-Policy"] = _page()
+async def page(exchange: Exchange, package: str = "warmturn.server") -> web.Response:
+    html, exchange.headers["Content-Security-Policy"] = _page(package)
     return exchange.content(html, "text/html; charset=utf-8")
 
 

@@ -1,0 +1,85 @@
+"""vLLM. Its hand-over, with NixlConnector, calls the prefill worker and then the decode worker."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, Self
+
+from aiohttp import ClientResponse
+
+from warmturn.cluster.adapters.base import Adapter, total
+from warmturn.cluster.adapters.link import (
+    BROKEN,
+    Json,
+    Link,
+    Refused,
+    WorkerFailed,
+    loads,
+    part,
+    read,
+)
+from warmturn.cluster.adapters.readers import Reader
+from warmturn.cluster.call import Call
+from warmturn.cluster.job import Attempt
+from warmturn.routing import Load
+from warmturn.routing.settings import Mechanism, Role
+
+_HAND_OVER = {"do_remote_decode": True, "do_remote_prefill": False}
+
+
+class Vllm(Adapter):
+    engine = "vllm"
+    native_paths = frozenset()
+
+    @classmethod
+    async def recognise(cls, link: Link, cards: Sequence[Json], info: Json) -> Self | None:
+        if part(cards, 0, "owned_by") != "vllm":
+            return None
+        self = cls(link, cards)
+        self.version = str((await link.ask("/version")).get("version"))
+        caches = [each.labels for each in (await self.metrics())["vllm:cache_config_info"]]
+        sizes = [(each.get("num_gpu_blocks", ""), each.get("block_size", "")) for each in caches]
+        self.capacity = sum(int(a) * int(b) for a, b in sizes if (a + b).isdecimal() and a and b)
+        self.capacity = self.capacity or None
+        return self
+
+    async def check(self, mechanism: Mechanism, role: Role) -> None:
+        """No route tells of its connector, so it is asked to prefill a few tokens."""
+        if mechanism == "pd-colo":
+            return
+        body = {"prompt": "Hello there", "max_tokens": 1, "kv_transfer_params": _HAND_OVER}
+        reply = await self.link.ask("/v1/completions", body)
+        if not part(reply, "kv_transfer_params", "do_remote_prefill"):
+            remedy = "Start it with NixlConnector in --kv-transfer-config, or use pd-colo"
+            raise self.unable(mechanism, "it returns no kv_transfer_params", remedy)
+
+    async def load(self) -> Load | None:
+        if "vllm:num_requests_running" not in (samples := await self.metrics()):
+            return None
+        running, waiting = (samples[f"vllm:num_requests_{x}"] for x in ("running", "waiting"))
+        usage = max((each.value for each in samples["vllm:kv_cache_usage_perc"]), default=0.0)
+        return Load(int(total(running)), int(total(waiting)), usage)
+
+    @asynccontextmanager
+    async def send(self, attempt: Attempt) -> AsyncIterator[tuple[ClientResponse, Reader]]:
+        call, reader, changes = attempt.job.call, Reader(attempt.route.turn), {}
+        if attempt.prefill is not None:
+            changes["kv_transfer_params"] = params = await _prefill(attempt.prefill, call)
+            reader.transfer_failed = not params
+            attempt.prefilled()
+        async with await self.post(call, **changes) as response:
+            yield response, reader
+
+
+async def _prefill(worker: Adapter, call: Call) -> Any:
+    """What the decode worker needs to fetch the KV. The one token is thrown away."""
+    changes: Json = {"stream": False, "stream_options": None, "min_tokens": None}
+    changes["max_output_tokens" if call.path == "/v1/responses" else "max_tokens"] = 1
+    if call.get("max_completion_tokens") is not None:
+        changes["max_completion_tokens"] = 1
+    try:
+        async with await worker.post(call, **changes, kv_transfer_params=_HAND_OVER) as response:
+            body = await read(response)
+    except BROKEN as error:
+        raise WorkerFailed(worker.link.url, type(error).__name__) from error
+    Refused.check(worker.link.url, response.status, body)
+    return part(loads(body), "kv_transfer_params")

@@ -1,0 +1,93 @@
+"""A client's request on its way through the router. What the router does not know, it keeps."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from warmturn.cluster.report import ROUTE_HEADER
+from warmturn.kv.orders import ORDERS_HEADER, PASS_HEADER, REPORT_HEADER
+from warmturn.server.exchange import Exchange
+
+TARGET_HEADER = "x-smg-target-worker"
+
+_KEYS = ("authorization", "x-api-key")
+_OWN_HEADERS = frozenset(
+    {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "expect", "host"}
+    | {"content-length", "content-encoding", "accept-encoding", "date", "server", "vary"}
+    | {"origin", "referer", "cookie", "set-cookie", "x-request-id", "request-id"}
+    | {PASS_HEADER, ORDERS_HEADER, REPORT_HEADER, ROUTE_HEADER, TARGET_HEADER}
+)
+_OWN_PREFIXES = ("proxy-", "sec-", "access-control-")
+
+
+def passed_on(headers: Mapping[str, str]) -> dict[str, str]:
+    """The headers that are for the far end, in either direction, with names in lower case."""
+    return {
+        name: value
+        for given, value in headers.items()
+        if (name := given.lower()) not in _OWN_HEADERS
+        and not name.startswith(_OWN_PREFIXES)
+        and value.isprintable()
+    }
+
+
+class Call:
+    def __init__(
+        self, exchange: Exchange, body: bytes, fields: dict[str, Raw], worker_key: str | None
+    ) -> None:
+        http = exchange.http
+        self.exchange, self.caller = exchange, exchange.caller
+        self.method, self.path, self.target = http.method, http.path, http.rel_url.raw_path_qs
+        self.headers = passed_on(http.headers)
+        self.headers |= {"x-request-id": self.caller.request_id, "content-type": "application/json"}
+        if worker_key is not None:
+            self.headers = {name: each for name, each in self.headers.items() if name not in _KEYS}
+            self.headers["authorization"] = f"Bearer {worker_key}"
+        self._body: bytes | None = body
+        self._fields = fields
+        self._values: dict[str, Any] = {}
+
+    @classmethod
+    async def read(cls, exchange: Exchange, worker_key: str | None) -> "Call":
+        fields = await exchange.read(dict[str, Raw])
+        return cls(exchange, await exchange.http.read(), fields, worker_key)
+
+    def raw(self, name: str) -> bytes:
+        return bytes(self._fields.get(name, b""))
+
+    def get(self, name: str) -> Any:
+        """None also for a value that cannot be read: refusing that is the worker's part."""
+        if name in self._fields and name not in self._values:
+            try:
+                self._values[name] = msgspec.json.decode(self._fields[name])
+            except ValueError:
+                return None
+        return self._values.get(name)
+
+    def text(self, name: str) -> str:
+        return value if isinstance(value := self.get(name), str) else ""
+
+    def set(self, name: str, value: Any) -> None:
+        """None takes the field out."""
+        if value is None and name not in self._fields:
+            return
+        self._body, self._values[name] = None, value
+        if value is None:
+            del self._fields[name]
+        else:
+            self._fields[name] = Raw(msgspec.json.encode(value))
+
+    def body(self, **changes: Any) -> bytes:
+        """With changes for one worker only. None takes a field out."""
+        if self._body is not None and not changes:
+            return self._body
+        fields = {**self._fields, **changes}
+        return msgspec.json.encode({k: v for k, v in fields.items() if v is not None})
+
+    def sampling(self, *names: str) -> Any:
+        """The first of these settings that is given, wherever its API keeps it."""
+        nested = self.get("sampling_params")
+        values = map(nested.get if isinstance(nested, dict) else self.get, names)
+        return next((value for value in values if value is not None), None)

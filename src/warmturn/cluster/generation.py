@@ -1,0 +1,80 @@
+"""The routes that generate: from a client's request to a job, and what is kept of it."""
+
+import json
+import re
+import time
+from collections.abc import Callable
+
+from aiohttp import web
+
+from warmturn.cluster.adapters.link import part
+from warmturn.cluster.call import Call
+from warmturn.cluster.conversations import session_name
+from warmturn.cluster.dispatch import Dispatch, Finished
+from warmturn.cluster.fleet import Fleet
+from warmturn.cluster.job import Job
+from warmturn.cluster.placement import target_index
+from warmturn.cluster.prompts import Prompt
+from warmturn.cluster.recording import Recording
+from warmturn.cluster.responses import ResponseDesk
+from warmturn.cluster.sessions import SessionDesk
+from warmturn.server.errors import unavailable
+
+_CLAUDE_SESSION = re.compile(r'session(?:_id"\s*:\s*"|_)([\w-]+)')
+
+
+class Generation:
+    def __init__(self, fleet: Fleet, recording: Recording | None) -> None:
+        self.sessions, self.responses = SessionDesk(fleet), ResponseDesk(fleet)
+        self.open_requests = 0
+        self.draining = False
+        self._fleet, self._recording = fleet, recording
+
+    async def generate(self, call: Call) -> web.StreamResponse:
+        if self.draining:
+            raise unavailable("The router is shutting down. Send the request again elsewhere.")
+        self.open_requests += 1
+        try:
+            return await self._generate(call)
+        finally:
+            self.open_requests -= 1
+
+    async def _generate(self, call: Call) -> web.StreamResponse:
+        fleet, arrival, tenant = self._fleet, time.time(), call.caller.tenant
+        call.set("warmturn", None)  # Only the router may give a worker orders.
+        if tenant:  # The workers may have one key, or none.
+            call.set("cache_salt", session_name(tenant, "salt", json.dumps(call.get("cache_salt"))))
+        target = target_index(call.exchange.http.headers, len(fleet.router.workers))
+        rewrite: Callable[[bytes], bytes] | None = bytes
+        if call.path == "/v1/responses" and (rewrite := self.responses.expand(call)) is None:
+            holder = await self.responses.holder(call)
+            if holder is not None and holder.worker in fleet.members:
+                target = fleet.router.workers.index(holder.worker)
+        label = _label(call)
+        job = Job(call, Prompt.of(call), label and session_name(tenant, "label", label), target)
+        job.wants_ids = self._recording is not None
+        async with self.sessions.turn(job) as commit:
+
+            def finish(finished: Finished) -> None:
+                commit(finished.reader.report)
+                if call.path == "/v1/responses" and rewrite is not None:
+                    self.responses.keep(call, rewrite(finished.last))
+                if self._recording is not None:
+                    self._recording.add(job, finished, arrival)
+
+            return await Dispatch(fleet, job, finish, rewrite or bytes).run()
+
+
+def _label(call: Call) -> str | None:
+    """An explicit id, then the headers, then the fields in which clients name their sessions."""
+    headers, user = call.exchange.http.headers, part(call.get("metadata"), "user_id")
+    claude = _CLAUDE_SESSION.search(user[:1024]) if isinstance(user, str) else None
+    labels = (
+        call.text("session_id"),
+        call.caller.conversation,
+        headers.get("session_id") or headers.get("session-id"),
+        call.text("routing_key"),
+        call.text("prompt_cache_key"),
+        claude[1] if claude else None,
+    )
+    return next(filter(None, labels), None)

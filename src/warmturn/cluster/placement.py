@@ -1,0 +1,103 @@
+"""Finds a route for a request: its turn, the workers it must avoid, and their say on it."""
+
+import asyncio
+from collections.abc import Mapping
+
+from warmturn.cluster.adapters.base import NATIVE_PATHS
+from warmturn.cluster.adapters.link import BROKEN, NotReady
+from warmturn.cluster.call import TARGET_HEADER
+from warmturn.cluster.fleet import Fleet
+from warmturn.cluster.job import Job
+from warmturn.cluster.member import Member, clock
+from warmturn.errors import ConfigError, InputError
+from warmturn.routing import Ask, Load, Refusal, Route, Turn, Verdict, Worker
+from warmturn.server.errors import ApiError, busy, unavailable
+
+_LIMITS = (
+    "max_completion_tokens",
+    "max_tokens",
+    "max_output_tokens",
+    "max_new_tokens",
+    "n_predict",
+)
+_RETRY_S = 0.1
+
+
+def target_index(headers: Mapping[str, str], workers: int) -> int | None:
+    if not (given := headers.get(TARGET_HEADER, "").strip()):
+        return None
+    if not (given.isascii() and given.isdigit() and len(given) < 10 and int(given) < workers):
+        raise InputError(
+            f"{TARGET_HEADER} is {given!r:.40}, but must be an index from 0 to {workers - 1}. "
+            "GET /workers lists them."
+        )
+    return int(given)
+
+
+async def place(fleet: Fleet, job: Job, failed: Mapping[Member, float], wait: float) -> Route:
+    """`failed` has the time at which each worker failed it. Waits up to `wait` for one to serve."""
+    router, deadline = fleet.router, clock() + wait
+    answers: dict[Ask, Load | Verdict | None] = {}
+    while True:
+        turn = fleet.conversations.turn(job.prompt, job.session, _output_tokens(fleet, job))
+        turn.target, turn.appendable, turn.answers = job.target, job.appendable, answers
+        turn.avoid = _unsuited(fleet, job) | {
+            m.worker for m, at in failed.items() if m.up_since < at
+        }
+        decision = router.route(turn, clock())
+        fleet.flush()
+        if isinstance(decision, Route):
+            return decision
+        if isinstance(decision, Ask):
+            answers[decision] = await _ask(fleet.members[decision.worker], decision, turn)
+        elif clock() < deadline:
+            await asyncio.sleep(_RETRY_S)
+        else:
+            raise _refusal(fleet, job, decision)
+
+
+def _output_tokens(fleet: Fleet, job: Job) -> int:
+    """Agents ask for far more than they use, so a limit counts in full only if it must be met."""
+    usual, limit = fleet.router.settings.reserved_decode_tokens, job.call.sampling(*_LIMITS)
+    if type(limit) is not int or not 0 <= limit < 2**31:
+        return usual
+    return limit if job.call.sampling("ignore_eos") else min(limit, usual)
+
+
+def _unsuited(fleet: Fleet, job: Job) -> set[Worker]:
+    """Those that lack the route or the model, if any has it. Else one of them gives the error."""
+    call = job.call
+    adapters = {worker: m.adapter for worker, m in fleet.members.items() if m.adapter}
+    suited = adapters
+    if call.path in NATIVE_PATHS:
+        suited = {w: a for w, a in suited.items() if call.path in a.native_paths} or suited
+    if model := call.text("lora_path") or call.text("model"):
+        suited = {w: a for w, a in suited.items() if model in a.models} or suited
+    if job.history is not None:
+        suited = {w: a for w, a in suited.items() if a.numerics is not None}
+    if job.numerics is not None:
+        suited = {w: a for w, a in suited.items() if a.numerics == job.numerics}
+    return adapters.keys() - suited.keys()
+
+
+async def _ask(member: Member, ask: Ask, turn: Turn) -> Load | Verdict | None:
+    if (adapter := member.adapter) is None:
+        return None
+    try:
+        if ask.kind == "load":
+            return await adapter.load()
+        return await adapter.admit(str(turn.session), ask.append, turn.output_tokens)
+    except (*BROKEN, NotReady, ConfigError):
+        member.suspect()
+        return None
+
+
+def _refusal(fleet: Fleet, job: Job, refusal: Refusal) -> ApiError:
+    if refusal.reason == "full":
+        return busy(
+            f"Every worker has {fleet.options.max_worker_requests:,} requests open. "
+            "Try again shortly, add workers, or raise the router's --max-worker-requests."
+        )
+    if refusal.reason == "bad-target":
+        return unavailable(f"Worker {job.target}, which this request must run on, is not serving.")
+    return unavailable("No worker can serve the request now. GET /workers says why.")

@@ -1,0 +1,76 @@
+"""A router's life: bind the port, find the workers, serve, drain."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from warmturn.cluster.adapters.link import connect
+from warmturn.cluster.fleet import Fleet
+from warmturn.cluster.generation import Generation
+from warmturn.cluster.member import clock
+from warmturn.cluster.options import RouterOptions
+from warmturn.cluster.recording import Recording
+from warmturn.cluster.routes import Routes
+from warmturn.routing import RoutingSettings
+from warmturn.routing.settings import Role
+from warmturn.server.app import App
+from warmturn.server.guards import is_loopback
+from warmturn.server.logs import log, logger
+from warmturn.server.server import DEFAULT_PORT, listen, url_of
+
+
+@dataclass
+class RouterService:
+    url: str
+    on_loopback: bool
+    fleet: Fleet
+    generation: Generation
+
+    async def drain(self) -> None:
+        """Refuses new requests and waits for the open ones, up to the drain timeout."""
+        self.generation.draining = True
+        log("draining", open_requests=self.generation.open_requests)
+        deadline = clock() + self.fleet.options.drain_timeout
+        while self.generation.open_requests and clock() < deadline:
+            await asyncio.sleep(0.02)
+
+
+@asynccontextmanager
+async def routing(
+    workers: Sequence[tuple[str, Role]],
+    settings: RoutingSettings,
+    options: RouterOptions,
+    release: bool = False,
+) -> AsyncIterator[RouterService]:
+    """Listens on the running loop. /health is 503 until `fleet.settle()` has returned.
+
+    Workers keep their sessions for the next router, unless `release` is set.
+    """
+    async with AsyncExitStack() as stack:
+        port = DEFAULT_PORT if options.port is None else options.port
+        listener = stack.enter_context(listen(options.host, port))
+        http = await stack.enter_async_context(connect(options.health_timeout))
+        fleet = Fleet(http, settings, options)
+        stack.push_async_callback(fleet.stop, release)
+        for address, role in workers:
+            fleet.add(address, role)
+        recording = Recording(options.record_trace) if options.record_trace else None
+        if recording is not None:
+            stack.push_async_callback(recording.close)
+        generation = Generation(fleet, recording)
+        on_loopback = is_loopback(listener.getsockname()[0])
+        runner = web.AppRunner(
+            App(options.server(), on_loopback, Routes(fleet, generation).all()).build(),
+            handler_cancellation=True,
+            access_log=None,
+            logger=logger,
+            shutdown_timeout=0.25,
+        )
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()
+        yield RouterService(url_of(listener), on_loopback, fleet, generation)
