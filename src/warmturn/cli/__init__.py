@@ -24,6 +24,8 @@ COMMANDS = {
     "route": ("route:route", "Put many workers behind one address, routing by their caches."),
     "trace": ("trace:app", "Measure, convert and make request traces."),
     "replay": ("replay:replay", "Send a trace to a server, and measure each request."),
+    "simulate": ("simulate:simulate", "Run a workload on a simulated cluster."),
+    "fit": ("fit:fit", "Fit the simulator's GPU constants to measurements."),
     "report": ("report:report", "Compare runs in one HTML file."),
     "bench": ("bench:bench", "Measure speed and memory on this machine."),
     "completion": ("completion:completion", "Print a completion script for bash, zsh or fish."),

@@ -39,6 +39,7 @@ class Pool:
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     data_parallel_size: Size = 1
     expert_parallel_size: Size = 1
+    simulate: Mapping[str, Any] = field(default_factory=dict)  # The simulator checks these.
     options: Mapping[str, Any] = field(default_factory=dict)
     """Every other key. Each names an engine option; whoever runs the pool checks its value."""
 

@@ -21,6 +21,8 @@ class Limits:
     """The budget of a step of background work, which is the most a new request waits for."""
     seconds_per_priority: float = 60.0
     """One level of priority is worth this much waiting, so that no level starves another."""
+    stages: int = 1
+    """Of a pipeline. A step takes its share of the requests, so that every stage has work."""
     drafts: DraftPolicy = DraftPolicy()  # noqa: RUF009 - it is frozen.
 
     def __post_init__(self) -> None:

@@ -39,7 +39,9 @@ class Planner:
 
     def plan(self) -> Step:
         running, turn = self.roster.running, 0
-        while self.budget:
+        chunks, limits = self.step.chunks, self.limits
+        share = -(-min(len(self.roster.tickets), limits.max_num_seqs) // limits.stages)
+        while self.budget and (limits.stages == 1 or len(chunks) < share):
             head = self.roster.waiting.peek() if self.admitting else None
             if head is not None and (turn == len(running) or head.rank < running[turn].rank):
                 turn += self._admit(head)

@@ -1,13 +1,14 @@
 """Continuous batching. Time and events come in as arguments, and decisions go out as values."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
-from warmturn.core import invariants
+from warmturn.core import coasting, invariants
 from warmturn.core.cache import Cache
 from warmturn.core.checkpoints import Checkpoints
 from warmturn.core.drafts import Draft, DraftTotals
+from warmturn.core.inventory import Inventory, take_inventory
 from warmturn.core.limits import Limits, peak_blocks
 from warmturn.core.planner import Planner
 from warmturn.core.pool import BlockCounts
@@ -59,6 +60,10 @@ class Scheduler:
     @property
     def idle(self) -> bool:
         return not self._roster.tickets and not self._roster.in_flight
+
+    @property
+    def running(self) -> list[Request]:
+        return [ticket.request for ticket in self._roster.running]
 
     def get(self, request_id: Hashable) -> Request | None:
         """The request with this id, unless it has ended."""
@@ -266,6 +271,20 @@ class Scheduler:
             return False
         self._roster.end(self._roster.tickets[request.id], reason)
         return True
+
+    def steady_steps(self, *, stuck: bool = False) -> int:
+        """How many steps from now would only give each running request one more token.
+
+        `stuck` says that the last step did only that, and that nothing has changed since.
+        """
+        return coasting.steady_steps(self.limits, self.cache, self._roster, stuck)
+
+    def advance(self, steps: int, token_of: Callable[[Request], int]) -> list[Request]:
+        """Takes up to `steady_steps` steps at once. Returns the requests that the last one ends."""
+        return coasting.advance(self.cache, self._roster, steps, token_of)
+
+    def inventory(self) -> Inventory:
+        return take_inventory(self.cache, self._roster)
 
     def stats(self) -> Stats:
         roster, totals, size = self._roster, self._roster.totals, self.limits.block_size

@@ -15,6 +15,8 @@ class TokenSequence(Protocol):
 
     def append(self, token: int) -> None: ...
 
+    def extend(self, tokens: Iterable[int]) -> None: ...
+
     def piece(self, start: int, stop: int) -> bytes:
         """`TOKEN_BYTES` for each position in range, equal wherever the tokens are equal."""
 
@@ -34,6 +36,9 @@ class TokenArray:
 
     def append(self, token: int) -> None:
         self._ids.append(token)
+
+    def extend(self, tokens: Iterable[int]) -> None:
+        self._ids.extend(tokens)
 
     def piece(self, start: int, stop: int) -> bytes:
         return self._ids[start:stop].tobytes()

@@ -1,11 +1,11 @@
 """The roofline's constants: what each means, what it may depend on, and their stored form."""
 
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from functools import cache
 from importlib import resources
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, NamedTuple, get_args
 
 import msgspec
 
@@ -18,11 +18,7 @@ VERSION = 1
 
 class Prior(NamedTuple):
     guess: float
-    traits: tuple[str, ...]  # The kinds of trait that may scale it.
-
-
-def _constant(guess: float, traits: str = "") -> Any:
-    return field(metadata={"prior": Prior(guess, tuple(traits.split()))})
+    traits: str = ""  # The kinds of trait that may scale it.
 
 
 _KERNELS = "engine family stack"
@@ -32,44 +28,44 @@ _KERNELS = "engine family stack"
 class Constants:
     """Efficiencies are shares of a published peak, and names that end in _s are seconds."""
 
-    memory_efficiency: Real = _constant(0.8, f"{_KERNELS} dense")
-    compute_efficiency: Real = _constant(0.65, f"{_KERNELS} dense")
-    expert_memory_efficiency: Real = _constant(0.7, f"{_KERNELS} experts")
-    expert_compute_efficiency: Real = _constant(0.45, f"{_KERNELS} experts")
-    kv_efficiency: Real = _constant(0.75, f"{_KERNELS} attention")
-    attention_efficiency: Real = _constant(0.5, f"{_KERNELS} attention")
-    link_efficiency: Real = _constant(0.6, _KERNELS)
-    exchange_efficiency: Real = _constant(0.5, "engine")
-    overlap: Real = _constant(1.0)
+    memory_efficiency: Annotated[Real, Prior(0.8, f"{_KERNELS} dense")]
+    compute_efficiency: Annotated[Real, Prior(0.65, f"{_KERNELS} dense")]
+    expert_memory_efficiency: Annotated[Real, Prior(0.7, f"{_KERNELS} experts")]
+    expert_compute_efficiency: Annotated[Real, Prior(0.45, f"{_KERNELS} experts")]
+    kv_efficiency: Annotated[Real, Prior(0.75, f"{_KERNELS} attention")]
+    attention_efficiency: Annotated[Real, Prior(0.5, f"{_KERNELS} attention")]
+    link_efficiency: Annotated[Real, Prior(0.6, _KERNELS)]
+    exchange_efficiency: Annotated[Real, Prior(0.5, "engine")]
+    overlap: Annotated[Real, Prior(1.0)]
     """Reading and arithmetic add as a norm of order 1 + this: 0 is their sum, and more is less."""
-    activation_passes: Real = _constant(15, f"{_KERNELS} attention")
+    activation_passes: Annotated[Real, Prior(15, f"{_KERNELS} attention")]
     """How often a layer reads or writes each token's hidden state outside its products."""
-    dispatch_passes: Real = _constant(4, "engine experts")
+    dispatch_passes: Annotated[Real, Prior(4, "engine experts")]
     """The same, for each expert that the token goes to."""
-    expert_evenness: Real = _constant(1.5)
+    expert_evenness: Annotated[Real, Prior(1.5)]
     """The shape of the gamma distribution of experts' popularity."""
-    expert_imbalance: Real = _constant(0.15, "engine")
+    expert_imbalance: Annotated[Real, Prior(0.15, "engine")]
     """What the busiest group of experts has above the mean, for each e-fold of groups."""
-    narrow_width: Real = _constant(100)
+    narrow_width: Annotated[Real, Prior(100)]
     """An expert cut to this width runs at half its speed."""
-    layer_s: Real = _constant(40e-6, f"{_KERNELS} attention dense")
+    layer_s: Annotated[Real, Prior(40e-6, f"{_KERNELS} attention dense")]
     """Starting a layer's kernels, however little they do."""
-    expert_layer_s: Real = _constant(25e-6, f"{_KERNELS} experts")
-    reduce_s: Real = _constant(4e-6, _KERNELS)
+    expert_layer_s: Annotated[Real, Prior(25e-6, f"{_KERNELS} experts")]
+    reduce_s: Annotated[Real, Prior(4e-6, _KERNELS)]
     """Starting an all-reduce, for each doubling of its GPUs."""
-    exchange_s: Real = _constant(25e-6, "engine")
+    exchange_s: Annotated[Real, Prior(25e-6, "engine")]
     """Starting an all-to-all."""
-    step_s: Real = _constant(4e-4, "engine")
-    sample_s: Real = _constant(8e-6, "engine stack")
+    step_s: Annotated[Real, Prior(4e-4, "engine")]
+    sample_s: Annotated[Real, Prior(8e-6, "engine stack")]
     """For each sampled row: sampling, bookkeeping and streaming."""
-    launch_s: Real = _constant(4e-4, "engine stack attention ffn")
+    launch_s: Annotated[Real, Prior(4e-4, "engine stack attention ffn")]
     """The host's time for a layer outside a CUDA graph, as in a step with a prompt."""
-    request_s: Real = _constant(0.015, "engine stack")
-    token_s: Real = _constant(2e-6, "engine")
-    handover_s: Real = _constant(0.08, "engine")
+    request_s: Annotated[Real, Prior(0.015, "engine stack")]
+    token_s: Annotated[Real, Prior(2e-6, "engine")]
+    handover_s: Annotated[Real, Prior(0.08, "engine")]
 
 
-PRIORS: dict[str, Prior] = {each.name: each.metadata["prior"] for each in fields(Constants)}
+PRIORS: dict[str, Prior] = {each.name: get_args(each.type)[1] for each in fields(Constants)}
 
 
 def ceiling(name: str) -> float:

@@ -1,4 +1,4 @@
-"""A step on GPUs: bytes over bandwidth, arithmetic over peak, messages over links, and overheads."""
+"""A step on GPUs: bytes over bandwidth, arithmetic over peak, messages over links, overheads."""
 
 import math
 from functools import lru_cache

@@ -1,0 +1,71 @@
+"""`warmturn fit`: fit the simulator's GPU constants to measurements."""
+
+from pathlib import Path
+
+import msgspec
+from rich.progress import MofNCompleteColumn
+
+from warmturn.cli.runs import JsonFlag, check_output, print_json, print_table, replacing
+from warmturn.cli.shared import progress_bars, stderr
+from warmturn.errors import InputError
+from warmturn.results.table import percent
+from warmturn.sim.costs.stored import write_stored
+from warmturn.sim.fitting import validate
+from warmturn.sim.fitting.measurements import read_measurements
+
+
+def fit(
+    folder: Path,
+    *,
+    output: Path = Path("parameters.json"),
+    credit: tuple[str, ...] = (),
+    sample: int = 30,
+    json: JsonFlag = False,
+) -> None:
+    """Fit the GPU cost model, and show its errors on each model when that one is left out.
+
+    Parameters
+    ----------
+    folder
+        Holds serving.csv, models/ and any requests/, as docs/cost-models.md describes them.
+    output
+        Gets the constants. A cluster file names it as `parameters` under `[simulate]`.
+    credit
+        Whose measurements they are, to be kept in the output. Repeat it for each source.
+    sample
+        Also check this many rows with the simulator itself, which is far slower than the fit.
+    json
+        Print the errors as one JSON object.
+    """
+    if sample < 0:
+        raise InputError(f"--sample is {sample}. Use 0 or more.")
+    check_output(output, [folder / "serving.csv"])
+    benchmarks, logs = read_measurements(folder)
+    models = len({benchmark.model for benchmark in benchmarks})
+    stderr.print(f"Fitting {len(benchmarks):,} benchmarks of {models} models and {len(logs)} logs.")
+    with progress_bars(MofNCompleteColumn()) as bars:
+        task = bars.add_task("Leaving out each model", total=models + 1)
+        parameters, errors = validate.fit(benchmarks, logs, sample, lambda: bars.advance(task))
+    parameters.sources = list(credit)
+    with replacing(output) as draft:
+        write_stored(parameters, draft)
+    stderr.print(f"Wrote {output}.")
+    if json:
+        print_json(errors)
+        return
+    groups = {"Fitted, all": errors.fitted}
+    groups |= {f"Left out, {name}": each for name, each in errors.left_out.items()}
+    groups |= {f"Simulated, {name}": each for name, each in errors.simulated.items()}
+    headings = [f"{time} {of}" for time in ("TTFT", "TPOT") for of in ("median", "mean", "p90")]
+    rows = {
+        name: [f"{each.rows:,}", *map(percent, msgspec.structs.astuple(each)[1:])]
+        for name, each in groups.items()
+    }
+    print_table(["Rows", *headings], rows)
+    picks = {name: [f"{c.pairs:,}", percent(c.right)] for name, c in errors.choices.items()}
+    print_table(["Pairs", "Faster one picked"], picks)
+    if errors.logs:
+        means = {
+            name: [f"{e.fitted:+.1%}", f"{e.left_out:+.1%}"] for name, e in errors.logs.items()
+        }
+        print_table(["Mean latency, fitted", "Its model left out"], means)

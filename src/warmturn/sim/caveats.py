@@ -1,0 +1,75 @@
+"""Where a prediction goes beyond what was measured, so that its error range may be too narrow."""
+
+from collections.abc import Iterator
+
+from warmturn.cluster.file import Cluster, Pool
+from warmturn.sim.costs.layout import Layout
+from warmturn.sim.costs.measured import Profile
+from warmturn.sim.costs.parameters import Coverage
+from warmturn.sim.costs.shape import Shape
+from warmturn.sim.pools import PoolPlan
+from warmturn.sim.settings import PoolSettings
+
+
+def of_model(shape: Shape, longest: int) -> Iterator[str]:
+    if shape.max_positions and longest > shape.max_positions:
+        yield (
+            f"Requests reach {longest:,} tokens, but the model was made for "
+            f"{shape.max_positions:,}. Set max_model_len to have the longer ones refused."
+        )
+
+
+def of_gpus(
+    layout: Layout, engine: str, coverage: Coverage, longest_input: int, longest: int
+) -> Iterator[str]:
+    shape = layout.shape
+    if longest_input > coverage.input_tokens:
+        yield (
+            f"Extrapolating: prompts reach {longest_input:,} tokens, and the measurements end at "
+            f"{coverage.input_tokens:,}."
+        )
+    elif longest > coverage.context_tokens:
+        yield (
+            f"Extrapolating: contexts reach {longest:,} tokens, and the measurements end at "
+            f"{coverage.context_tokens:,}."
+        )
+    if f"{engine} on {layout.hardware}" not in coverage.setups:
+        known = any(setup.startswith(f"{engine} on ") for setup in coverage.setups)
+        used = "its constants on other GPUs" if known else "the average of those that were"
+        yield f"Extrapolating: {engine} on {layout.hardware} was not measured. It gets {used}."
+    unmeasured = {
+        f"tensor parallelism over {layout.tp} GPUs": layout.tp > coverage.tensor_parallel_size,
+        "pipeline parallelism": layout.pp > 1,
+        "attention and FFN on separate workers": layout.part != "all",
+        "recurrent layers": shape.recurrent_layers > 0,
+        "sparse attention, which is costed as full attention": shape.sparse,
+    }
+    for feature, present in unmeasured.items():
+        if present:
+            yield f"Extrapolating: no measurement has {feature}."
+
+
+def of_profile(profile: Profile, pool: Pool, cluster: Cluster, longest: int) -> Iterator[str]:
+    if longest > profile.longest_context:
+        yield (
+            f"Extrapolating: contexts reach {longest:,} tokens, and {pool.profile} ends at "
+            f"{profile.longest_context:,}. Profile again with --longest-prompt."
+        )
+    if _last_name(cluster.model) != _last_name(profile.model):
+        yield f"{pool.profile} measured {profile.model}, but the cluster runs {cluster.model}."
+    for name, measured in profile.options.items():
+        if (wanted := pool.options.get(name, measured)) != measured:
+            yield f"{pool.profile} has {name} = {measured}, so {name} = {wanted} has no effect."
+    if cluster.routing.mechanism != "pd-colo" and profile.transfer_token_s is None:
+        yield f"Extrapolating: {pool.profile} has no measurement of a KV transfer."
+
+
+def of_features(plan: PoolPlan, settings: PoolSettings, has_disk: bool) -> Iterator[str]:
+    if plan.acceptance_rate is not None:
+        yield "Extrapolating: no measurement has speculation."
+    if has_disk and not settings.disk_cache_gb:
+        yield "kv_cache_dir is left out. To simulate it, set disk_cache_gb under [simulate]."
+
+
+def _last_name(model: str) -> str:
+    return model.removesuffix("/config.json").rstrip("/").rpartition("/")[2]

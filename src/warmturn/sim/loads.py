@@ -1,0 +1,55 @@
+"""The closed-loop workload of serving benchmarks: requests of given lengths that share nothing."""
+
+import math
+import random
+from dataclasses import dataclass
+
+from warmturn.errors import InputError
+from warmturn.workload.driver import Pacing
+from warmturn.workload.synth import MAX_REQUESTS
+from warmturn.workload.trace import MAX_LENGTH, Trace, TraceRequest
+
+ROUNDS = 10  # Requests for each client, unless told otherwise.
+
+
+@dataclass(frozen=True)
+class ClosedLoop:
+    input_len: int
+    output_len: int
+    concurrency: int
+    requests: int
+    length_ratio: float = 1.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        limits = {"input_len": MAX_LENGTH, "output_len": MAX_LENGTH}
+        for name, most in (
+            limits | {"concurrency": MAX_REQUESTS, "requests": MAX_REQUESTS}
+        ).items():
+            if not 1 <= (value := getattr(self, name)) <= most:
+                raise InputError(f"--{name.replace('_', '-')} is {value}. Use 1 to {most:,}.")
+        if not 0 <= self.length_ratio <= 1:
+            raise InputError(f"--length-ratio is {self.length_ratio}. Use 0 to 1.")
+
+    @property
+    def pacing(self) -> Pacing:
+        return Pacing(paced=False, concurrency_limit=self.concurrency)
+
+    def lengths(self) -> list[tuple[int, int]]:
+        draw = random.Random(self.seed).random
+        spans = [
+            (nominal, nominal - max(1, math.ceil(nominal * self.length_ratio)) + 1)
+            for nominal in (self.input_len, self.output_len)
+        ]
+        (prompt, prompts), (reply, replies) = spans
+        return [
+            (prompt - int(draw() * prompts), reply - int(draw() * replies))
+            for _ in range(self.requests)
+        ]
+
+    def trace(self) -> Trace:
+        requests = [
+            TraceRequest(0.0, prompt, reply, request_id=str(number))
+            for number, (prompt, reply) in enumerate(self.lengths())
+        ]
+        return Trace(requests, f"{self.input_len} in, {self.output_len} out", "synthetic")

@@ -1,0 +1,168 @@
+"""What a simulation adds to a run's rows and to its summary."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from warmturn.core.limits import blocks_for
+from warmturn.core.state import BLOCK_SIZE
+from warmturn.results.records import Record, time_per_output_token
+from warmturn.results.summary import Distribution, Summary
+from warmturn.routing import Route
+from warmturn.sim.clock import SECOND
+from warmturn.sim.costs.stored import Accuracy
+from warmturn.sim.jobs import Job
+from warmturn.sim.replica import Replica
+from warmturn.workload.trace import TraceRequest
+
+TIMELINE_POINTS = 100
+
+
+class SimulatedRecord(Record, kw_only=True):
+    queue_s: float | None = None  # These three add up to `ttft_s`.
+    prefill_s: float | None = None
+    transfer_s: float | None = None
+    tpot_compute_s: float | None = None  # The rest of `tpot_s` is spent outside any step.
+    tpot_transfer_s: float | None = None  # Between attention and FFN.
+    execution_s: float | None = None  # In steps that had a part of it.
+    waiting_s: float | None = None  # Neither in a step, nor waiting for KV to move.
+    latency_per_token_s: float | None = None
+    execution_per_token_s: float | None = None
+    recomputed_tokens: int | None = None
+    tier_tokens: int | None = None  # Loaded from host memory or a disk.
+    retries: int = 0
+
+
+_TIMES = [name for name in SimulatedRecord.__annotations__ if name.endswith("_s")]
+
+
+class ReplicaUse(msgspec.Struct):
+    steps: int
+    utilisation: float  # Averaged over its stages.
+    bubbles: float  # The share of its stages' time that was idle while a step was in another.
+    kv_cache_tokens: int
+    kv_usage: float
+    peak_kv_usage: float
+
+
+class Timeline(msgspec.Struct):
+    """Means over a role's replicas, in equal intervals from the run's start."""
+
+    interval_s: float
+    utilisation: list[float]
+    kv_usage: list[float]
+
+
+class Simulated(msgspec.Struct, kw_only=True):
+    ranges: dict[str, tuple[float, float]]  # Where eight in ten measurements would lie.
+    times: dict[str, Distribution]
+    preemptions: int
+    recomputed_tokens: int
+    gpus: dict[str, int]
+    replicas: dict[str, ReplicaUse]
+    timelines: dict[str, Timeline]
+    unfinished: list[str]  # At the time limit.
+
+
+class SimulatedSummary(Summary, kw_only=True):
+    simulation: Simulated
+
+
+def record_of(
+    job: Job, request: TraceRequest, route: Route | None, error: str | None, now: int
+) -> SimulatedRecord:
+    record = SimulatedRecord(
+        request_id=job.name,
+        session_id=job.session,
+        turn=request.turn,
+        arrival_s=job.sent / SECOND,
+        input_length=request.input_length,
+        output_length=job.output_length if error else job.produced,
+        effective_input_length=job.input_length,
+        prompt_tokens=job.input_length,
+        latency_s=(now - job.sent) / SECOND,
+        slot_wait_s=job.dispatch.slot_wait,
+        error=error,
+        retries=job.retries,
+    )
+    if route is not None:
+        record.execution_mode = route.mode
+        record.prefill_worker, record.decode_worker = route.computer.name, route.decode.name
+        record.session_reused, record.session_reset = route.session_reused, route.session_reset
+        if route.session_reused:
+            record.effective_input_length = route.append
+    if error is None:
+        _add_costs(record, job, now)
+    return record
+
+
+def _add_costs(record: SimulatedRecord, job: Job, now: int) -> None:
+    assert job.first_token is not None
+    first, count = job.first_token - job.sent, job.produced
+    record.cached_tokens, record.preemptions = job.cached, job.preemptions
+    record.kv_transfer_blocks = blocks_for(job.moved, BLOCK_SIZE)
+    record.recomputed_tokens, record.tier_tokens = job.recomputed, job.loaded
+    record.ttft_s, record.prefill_s = first / SECOND, job.prefill / SECOND
+    moving = min(job.early_transfer, first - job.prefill)  # A failure may have cut one short.
+    record.transfer_s, record.queue_s = moving / SECOND, (first - job.prefill - moving) / SECOND
+    record.tpot_s = time_per_output_token(job.first_token / SECOND, now / SECOND, count)
+    if count > 1:
+        record.tpot_compute_s = (job.busy - job.prefill - job.round_trips) / SECOND / (count - 1)
+        record.tpot_transfer_s = job.round_trips / SECOND / (count - 1)
+    record.execution_s = job.busy / SECOND
+    record.waiting_s = max(0, now - job.sent - job.busy - job.transfer) / SECOND
+    record.latency_per_token_s = (now - job.sent) / SECOND / count
+    record.execution_per_token_s = job.busy / SECOND / count
+
+
+def times(records: Sequence[SimulatedRecord]) -> dict[str, Distribution]:
+    return {name: Distribution.of(getattr(record, name) for record in records) for name in _TIMES}
+
+
+def ranges(summary: Summary, accuracies: Sequence[Accuracy]) -> dict[str, tuple[float, float]]:
+    """The widest of the pools' ranges, about the means and the throughput."""
+    figures = {
+        "ttft_s": (summary.ttft_s.mean, [each.ttft for each in accuracies]),
+        "tpot_s": (summary.tpot_s.mean, [each.tpot for each in accuracies]),
+        "output_tokens_per_s": (summary.output_tokens_per_s, [a.throughput for a in accuracies]),
+    }
+    return {
+        name: (value * min(1, *(low for low, _ in spans)), value * max(1, *(h for _, h in spans)))
+        for name, (value, spans) in figures.items()
+        if value is not None
+    }
+
+
+def use(replicas: Sequence[Replica], end: int) -> tuple[dict[str, ReplicaUse], dict[str, Timeline]]:
+    edges = np.linspace(0, max(end, 1), TIMELINE_POINTS + 1)
+    uses, curves = {}, dict[str, list[Any]]()
+    for replica in replicas:
+        levels = [
+            (time, level) for span in replica.busy for time, level in zip(span, (1, 0), strict=True)
+        ]
+        in_steps = sum(stop - start for start, stop in replica.busy)
+        filled = replica.stage_time / replica.plan.stages / in_steps if in_steps else 1.0
+        busy = _means([(0, 0), *levels], edges) * filled
+        kv = np.mean([_means(lane.usage, edges) for lane in replica.lanes], axis=0)
+        uses[replica.name] = ReplicaUse(
+            replica.steps,
+            float(busy.mean()),
+            1 - filled,
+            replica.plan.kv_cache_tokens * len(replica.lanes),
+            float(kv.mean()),
+            max(share for lane in replica.lanes for _, share in lane.usage),
+        )
+        curves.setdefault(replica.plan.role, []).append((busy, kv))
+    return uses, {
+        role: Timeline(float(edges[1]) / SECOND, *np.mean(each, axis=0).round(4).tolist())
+        for role, each in curves.items()
+    }
+
+
+def _means(changes: Sequence[tuple[int, float]], edges: Any) -> Any:
+    """Of a level that holds from each change to the next, between each two edges."""
+    moments, levels = np.array([*changes, (max(edges[-1], changes[-1][0]), 0)], float).T
+    areas = np.concatenate([[0], np.cumsum(np.diff(moments) * levels[:-1])])
+    return np.diff(np.interp(edges, moments, areas)) / np.diff(edges)

@@ -1,0 +1,148 @@
+"""One run of a workload on a simulated cluster."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+
+import msgspec
+
+from warmturn.errors import WarmturnError
+from warmturn.results.stall import Missing, StallReport
+from warmturn.results.summary import Slo, TraceInfo, summarize
+from warmturn.routing import Route
+from warmturn.sim import metrics
+from warmturn.sim.clock import SECOND, Clock, nanoseconds
+from warmturn.sim.jobs import Job
+from warmturn.sim.metrics import Simulated, SimulatedRecord, SimulatedSummary
+from warmturn.sim.nodes import build_nodes
+from warmturn.sim.replica import Span
+from warmturn.sim.setup import Setup
+from warmturn.sim.traffic import Traffic
+from warmturn.workload.driver import Pacing
+from warmturn.workload.sharing import Sharing
+from warmturn.workload.trace import Trace, common_block_size
+
+
+class Stalled(WarmturnError):
+    """The events ran out with requests unfinished."""
+
+    def __init__(self, report: StallReport) -> None:
+        super().__init__(report.error)
+        self.report = report
+
+
+class Simulation:
+    def __init__(
+        self,
+        setup: Setup,
+        trace: Trace,
+        pacing: Pacing,
+        *,
+        skip: bool = True,
+        log: bool = False,
+        on_record: Callable[[SimulatedRecord], object] | None = None,
+    ) -> None:
+        """`skip` crosses runs of unchanged decode steps at once. `log` keeps them in `spans`."""
+        self.records: list[SimulatedRecord] = []
+        self.spans: list[Span] = []
+        self.clock = Clock()
+        self._setup, self._trace, self._pacing, self._on_record = setup, trace, pacing, on_record
+        self._sharing = Sharing.of(trace.requests)
+        nodes = build_nodes(setup, self.clock, skip, self.spans if log else None)
+        self.replicas = list(dict.fromkeys(node.replica for node in nodes))
+        self.traffic = Traffic(
+            setup, nodes, trace.requests, self._sharing, pacing, self.clock, self._finished
+        )
+
+    def run(self, time_limit_s: float | None = None, slo: Slo | None = None) -> SimulatedSummary:
+        """Raises `Stalled` if a request is lost."""
+        driver = self.traffic.driver
+        limit = None if time_limit_s is None else nanoseconds(time_limit_s)
+        with _rare_collections():
+            in_time = self.clock.run(lambda: driver.done, limit)
+        if in_time and not driver.done:
+            raise Stalled(self._report())
+        for replica in self.replicas:
+            replica.stop()
+        return self._summary(slo, time_limit_s)
+
+    def _finished(self, job: Job, route: Route | None, error: str | None) -> None:
+        request = self._trace.requests[job.dispatch.request]
+        record = metrics.record_of(job, request, route, error, self.clock.now)
+        record.mechanism = self._setup.routing.mechanism
+        self.records.append(record)
+        if self._on_record:
+            self._on_record(record)
+
+    def _unfinished(self) -> list[int]:
+        finished = {record.request_id for record in self.records}
+        requests = enumerate(self._trace.requests)
+        return [index for index, request in requests if str(request.request_id) not in finished]
+
+    def _summary(self, slo: Slo | None, time_limit_s: float | None) -> SimulatedSummary:
+        records, setup, trace = self.records, self._setup, self._trace
+        summary = summarize(records, slo)
+        summary.block_size = common_block_size(trace.requests)
+        ideal = self._sharing.ideal_hit_rate
+        summary.trace = TraceInfo(trace.name, trace.sha256, trace.format, ideal)
+        summary.settings = asdict(self._pacing) | {
+            "mechanism": setup.routing.mechanism,
+            "policy": setup.routing.policy,
+            "seed": setup.seed,
+            "time_limit": time_limit_s,
+        }
+        summary.warnings = list(setup.warnings)
+        replicas, timelines = metrics.use(self.replicas, self.clock.now)
+        simulation = Simulated(
+            ranges=metrics.ranges(summary, [pool.accuracy for pool in setup.pools]),
+            times=metrics.times(records),
+            preemptions=sum(record.preemptions or 0 for record in records),
+            recomputed_tokens=sum(record.recomputed_tokens or 0 for record in records),
+            gpus=setup.gpus,
+            replicas=replicas,
+            timelines=timelines,
+            unfinished=[str(trace.requests[index].request_id) for index in self._unfinished()],
+        )
+        return SimulatedSummary(**msgspec.structs.asdict(summary), simulation=simulation)
+
+    def _report(self) -> StallReport:
+        missing, total = [self._missing(i) for i in self._unfinished()], len(self._trace.requests)
+        return StallReport(
+            error=f"The events ran out with {len(missing):,} of {total:,} requests unfinished.",
+            time_s=self.clock.seconds,
+            requests=total,
+            finished=len(self.records),
+            finished_ids=[str(record.request_id) for record in self.records],
+            missing_ids=[each.request_id for each in missing],
+            missing=missing,
+            replicas=[replica.state() for replica in self.replicas],
+        )
+
+    def _missing(self, index: int) -> Missing:
+        request = self._trace.requests[index]
+        missing = Missing(
+            request_id=str(request.request_id),
+            state="not sent",
+            input_length=request.input_length,
+            output_length=request.output_length,
+            output_tokens=0,
+            preemptions=0,
+        )
+        if job := self.traffic.open.get(index):
+            counts = self.traffic.trips.get(job, job)
+            missing.state, missing.arrival_s = job.state, job.sent / SECOND
+            missing.output_tokens, missing.preemptions = counts.produced, counts.preemptions
+            missing.first_token_s = job.first_token and job.first_token / SECOND
+        return missing
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """The caches are millions of long-lived objects, which the collector need not keep walking."""
+    before = gc.get_threshold()
+    gc.set_threshold(200_000, 10, 100)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
