@@ -13,6 +13,7 @@ import pytest
 from tests.engine.support import edited_model, write_adapter
 from tests.jobs.support import Scripted, read_lines, write_rows
 from tests.tiny import CHAT_TEMPLATE, tiny_model
+from warmturn.backends.native import NativeBackend
 from warmturn.jobs.journal import Destination, Journal, open_journal
 
 FORMATS = Path(__file__).parents[1] / "formats"
@@ -102,6 +103,14 @@ def test_resume_is_refused_after_a_change(begun, change, named):
     ran = begun("--resume", *(flags if isinstance(flags, list) else []))
     assert ran.code == 2 and "Cannot resume" in ran.err and named in ran.err
     assert OUTPUT.read_bytes() == before
+
+
+def test_a_job_that_moves_to_other_kernels_goes_on_and_says_so(begun, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(NativeBackend, "numerics", lambda _: {"kernels": "another"})
+        ran = begun("--resume")
+    assert (ran.code, len(read_lines(OUTPUT))) == (0, 6) and "other kernels" in ran.err
+    assert "other kernels" not in begun("--resume").err
 
 
 @pytest.mark.parametrize(

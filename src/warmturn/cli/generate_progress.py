@@ -34,6 +34,11 @@ def job_progress(destination: Destination, as_json: bool) -> Iterator[Callable[[
             bar.reset(task, total=summary.rows, completed=summary.done)
             if summary.resumed:
                 stderr.print(f"Resuming after {summary.resumed:,} of {summary.rows:,} rows")
+            if not summary.same_numerics:
+                stderr.print(
+                    "The job was begun on other kernels (another processor or release), so the "
+                    "remaining rows may differ slightly from those of an unbroken run."
+                )
         latest = summary
         bar.update(task, completed=summary.done)
         if not stderr.is_terminal and time.monotonic() - logged > LOG_EVERY_S:

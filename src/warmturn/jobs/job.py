@@ -8,7 +8,7 @@ from typing import Any
 from warmturn.api.conversation import Result
 from warmturn.errors import WarmturnError
 from warmturn.jobs.encoding import dump
-from warmturn.jobs.journal import Destination, open_journal
+from warmturn.jobs.journal import NUMERICS, Destination, open_journal
 from warmturn.jobs.prompts import Request
 from warmturn.jobs.readers import Row
 from warmturn.jobs.spool import Spool
@@ -29,6 +29,7 @@ class Summary:
     done: int = 0
     errors: int = 0
     resumed: int = 0  # Done by an earlier run. The token counts leave these out.
+    same_numerics: bool = True  # As in the run that began the job.
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
@@ -47,6 +48,7 @@ def run_job(
     everything = {**task.settings(), **runner.settings(), **settings, "input": spool.fingerprint}
     with open_journal(destination, everything) as journal:
         summary = Summary(spool.size, done=journal.count(), resumed=journal.count())
+        summary.same_numerics = journal.first_numerics() == everything.get(NUMERICS)
         on_progress(summary)
 
         def record(number: int, outcome: Result | WarmturnError | None) -> None:

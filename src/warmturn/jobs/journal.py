@@ -18,6 +18,8 @@ from typing import Any, BinaryIO
 from warmturn.errors import InputError
 
 VERSION = 1
+NUMERICS = "numerics"
+"""The one setting that may change, so that a job can move to another machine or release."""
 
 _START_AGAIN = "Give another --output, or --overwrite to start again."
 _NOT_JSON_LINES = (".csv", ".tsv", ".xlsx", ".parquet", ".gz")
@@ -79,6 +81,9 @@ class Journal:
         self._file = file
         self.written = 0  # Rows in the output.
         self.errors = 0  # Among those.
+
+    def first_numerics(self) -> object:
+        return _stored_settings(self._db).get(NUMERICS)
 
     def has(self, number: int) -> bool:
         return self._line(number) is not None
@@ -189,12 +194,12 @@ def _check_settings(db: sqlite3.Connection, settings: Mapping[str, Any], path: P
             f"The job of {path} is recorded in format version {version}, and this warmturn reads "
             f"version {VERSION}. Upgrade warmturn. Or: {_START_AGAIN}"
         )
-    before = json.loads(db.execute("SELECT json FROM settings").fetchone()[0])
+    before = _stored_settings(db)
     now = json.loads(json.dumps(settings))
     changes = [
         f"{name} (was {_shown(before.get(name))}, now {_shown(now.get(name))})"
         for name in before | now
-        if json.dumps(before.get(name)) != json.dumps(now.get(name))
+        if name != NUMERICS and json.dumps(before.get(name)) != json.dumps(now.get(name))
     ]
     if changes:
         raise InputError(
@@ -202,6 +207,10 @@ def _check_settings(db: sqlite3.Connection, settings: Mapping[str, Any], path: P
             f"Run it as it was begun. Or: {_START_AGAIN}"
         )
     return True
+
+
+def _stored_settings(db: sqlite3.Connection) -> dict[str, Any]:
+    return dict(json.loads(db.execute("SELECT json FROM settings").fetchone()[0]))
 
 
 def _shown(value: Any) -> str:

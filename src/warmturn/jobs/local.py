@@ -8,6 +8,7 @@ from warmturn.api.config import GenerationConfig
 from warmturn.api.llm import LLM
 from warmturn.api.outputs import Output
 from warmturn.errors import InputError, WarmturnError
+from warmturn.jobs.journal import NUMERICS
 from warmturn.jobs.prompts import Request
 from warmturn.jobs.task import Numbered, Outcomes, Task, raw_result
 
@@ -35,6 +36,7 @@ class LocalRunner:
             "the model's tokenizer or template": llm.text.fingerprint,
             "adapter contents": dict(sorted(llm.adapters.items())) or None,
             **{name: getattr(options, name) for name in names},
+            NUMERICS: llm.numerics_id,
         }
 
     def _options(self) -> dict[str, Any]:
