@@ -12,8 +12,8 @@ from tests.tiny import tiny_model
 from warmturn.checkpoints import open_checkpoint
 
 
-def copy_of_tiny(folder, family="llama"):
-    return shutil.copytree(tiny_model(family), folder)
+def copy_of_tiny(folder, family="llama", **overrides):
+    return shutil.copytree(tiny_model(family, **overrides), folder)
 
 
 def edit_json(path, **changes):

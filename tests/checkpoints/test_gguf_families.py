@@ -12,7 +12,7 @@ from warmturn.checkpoints.gguf.translation import Translation
 
 def error_of(case, folder):
     path, expected = unpack(case, folder)
-    [logits] = run("torch", load_model(path), [TOKENS], chunks=(100,))
+    [logits] = run("native", load_model(path), [TOKENS], chunks=(100,))
     return distance(logits[POSITIONS], expected)
 
 

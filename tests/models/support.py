@@ -36,6 +36,12 @@ def distance(logits, expected):
     return float(np.abs(log_softmax(logits) - log_softmax(expected)).max())
 
 
+def divergence(logits, expected):
+    """The mean Kullback-Leibler divergence, which suits errors of rounding."""
+    found, expected = log_softmax(logits), log_softmax(expected)
+    return float((np.exp(expected) * (expected - found)).sum(axis=1).mean())
+
+
 def logits_of(reference, tokens):
     import torch
 

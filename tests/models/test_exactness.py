@@ -7,6 +7,7 @@ from tests.engine.test_exactness import PRECISIONS, check_exact, two_adapters
 from tests.models.support import (
     BACKENDS,
     TOLERANCE,
+    divergence,
     expected_logits,
     load_model,
     log_softmax,
@@ -18,13 +19,32 @@ from tests.models.support import (
 from tests.tiny import RECIPES, reference_model, tiny_model
 from warmturn import GenerationConfig
 from warmturn.backends.native import _native
+from warmturn.core.state import Recurrent
 
-pytestmark = pytest.mark.parametrize("family", RECIPES)
+each_family = pytest.mark.parametrize("family", RECIPES)
 
 
+@pytest.fixture(params=_native.instruction_sets())
+def isa(request, monkeypatch):
+    monkeypatch.setenv("WARMTURN_ISA", request.param.removesuffix("_bf16"))
+    return request.param
+
+
+def check_engine(model, tmp_path, **options):
+    options["recurrent"] = Recurrent() in load_model(model).groups
+    return check_exact(model, two_adapters(tmp_path, model), chunks=[13], **options)
+
+
+@each_family
 def test_batched_chunked_threaded_cached_and_preempted(family, tmp_path):
-    model = tiny_model(family)
-    check_exact(model, two_adapters(tmp_path, model), chunks=[13])
+    check_engine(tiny_model(family), tmp_path)
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen4_exp"])
+def test_the_same_with_quantised_experts_and_every_kind_of_state(family, precision, isa, tmp_path):
+    numerics = check_engine(tiny_model(family, aligned=True), tmp_path, quantization=precision)
+    assert numerics["kernels"].startswith(isa) and precision in numerics["weights"]
 
 
 def forks(llm, prompt):
@@ -39,6 +59,7 @@ def forks(llm, prompt):
     return choices
 
 
+@each_family
 def test_a_fork_has_the_bits_of_a_sequence_that_ran_alone(family, start):
     llm, prompt = start(tiny_model(family)), random_tokens(118)
     for choice in forks(llm, prompt):
@@ -48,6 +69,7 @@ def test_a_fork_has_the_bits_of_a_sequence_that_ran_alone(family, start):
         assert alone.prompt_logprobs[len(prompt) :] == choice.logprobs
 
 
+@each_family
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_engine_matches_transformers(family, backend, start):
     folder, prompt = tiny_model(family), random_tokens(118)
@@ -59,23 +81,21 @@ def test_the_engine_matches_transformers(family, backend, start):
 
 
 # The most that rounding adds to the mean divergence of these random models, which are far more
-# sensitive than trained ones. A wrong kernel gives about 4.
-DIVERGENCE = {"float32": 1e-6, "bf16": 0.1, "int8": 0.3, "int4": 2.0}
+# sensitive than trained ones. tests/native holds each kernel to a tight bound.
+DIVERGENCE = {"float32": 1e-8, "bf16": 0.01, "int8": 0.04, "int4": 0.5}
+SENSITIVE = {"gemma4": 7, "gemma4_moe": 3, "qwen3_5": 3, "qwen3_5_moe": 4}
 
 
-@pytest.mark.parametrize("isa", _native.instruction_sets())
+@each_family
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_each_precision_on_each_instruction_set(family, precision, isa, monkeypatch):
-    monkeypatch.setenv("WARMTURN_ISA", isa.removesuffix("_bf16"))
+def test_each_precision_on_each_instruction_set(family, precision, isa):
     folder = tiny_model(family, aligned=precision.startswith("int"))
     model, tokens = load_model(folder), random_tokens(270)
     settings = {"dtype": "auto", **PRECISIONS[precision]}
-    assert isa.startswith(make_backend("native", model, **settings).numerics()["isa"])
+    assert make_backend("native", model, **settings).numerics()["kernels"].startswith(isa)
     [whole] = run("native", model, [tokens], chunks=[270], **settings)
     beside = [random_tokens(40, 1), tokens]
     _, cut = run("native", model, beside, chunks=[1, 61, 2, 7, 130], threads=2, **settings)
     np.testing.assert_array_equal(cut, whole)
-    expected = log_softmax(expected_logits(folder, 270))
-    divergence = (np.exp(expected) * (expected - log_softmax(whole))).sum(axis=1).mean()
-    print("KL", family, precision, isa, divergence)
-    assert divergence < DIVERGENCE[precision]
+    most = min(2, DIVERGENCE[precision] * SENSITIVE.get(family, 1))
+    assert divergence(whole, expected_logits(folder, 270)) < most
