@@ -1,0 +1,147 @@
+"""Experts and Gated DeltaNet at about a billion random parameters, against memory bandwidth.
+
+python benchmarks/architectures.py
+
+Decoding one token must read every weight that it uses, and the recurrent state. The limit is the
+speed at which a plain sweep of memory reads that many bytes.
+"""
+
+import argparse
+import json
+import math
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from peer import PRECISIONS
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from warmturn import LLM
+from warmturn.backends.native import NativeBackend
+from warmturn.backends.settings import BackendSettings
+from warmturn.bench.machine import processor_name, read_bandwidth
+from warmturn.bench.rows import Row, Timer
+from warmturn.checkpoints import Checkpoint
+from warmturn.checkpoints.tensor import ArrayTensor, StoredTensor
+from warmturn.core.state import Recurrent
+from warmturn.engine.machine import available_threads
+from warmturn.models import build_model
+
+COMMON = {"vocab_size": 49_152, "tie_word_embeddings": True, "max_position_embeddings": 4096}
+CONFIGS = {
+    "experts": {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 18,
+        "hidden_size": 1024,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "head_dim": 64,
+        "num_experts": 32,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 512,
+    },
+    "deltanet": {
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 24,
+        "hidden_size": 1536,
+        "intermediate_size": 5120,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "linear_num_value_heads": 16,
+    },
+}
+DECODE, PREFILL = Row("decode", "decode", output=16), Row("prefill", "prefill", prompt=128)
+
+
+class RandomCheckpoint(Checkpoint):
+    """Has whatever tensor a model asks for. Each is a slice of one pool of random values."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        self.name, self.config, self.tensors = "random", config, {}
+        self._random = np.random.default_rng(0)
+        values = self._random.standard_normal(1 << 20, np.float32) * 0.02
+        largest = config["vocab_size"] * config["hidden_size"]
+        self._pool = np.resize(values.astype(ml_dtypes.bfloat16), largest + len(values))
+
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        size = math.prod(shape)
+        values = self._pool[self._random.integers(len(self._pool) - size) :][:size].reshape(shape)
+        self.tensors[name] = np.ones_like(values) if "norm" in name else values
+        return ArrayTensor(name, self.tensors[name])
+
+    def fingerprint(self) -> str:
+        return self.name
+
+
+def write_model(config: dict[str, Any], folder: Path) -> int:
+    """Returns the number of parameters."""
+    checkpoint = RandomCheckpoint(config)
+    build_model(checkpoint)
+    save_file(checkpoint.tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: n for n, letter in enumerate(letters)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return sum(tensor.size for tensor in checkpoint.tensors.values())
+
+
+def bytes_per_token(config: dict[str, Any], quantization: Any) -> int:
+    """The size of the model with only as many experts as a token uses."""
+    if "num_experts" in config:
+        config = config | {"num_experts": config["num_experts_per_tok"]}
+    model = build_model(RandomCheckpoint(config))
+    footprint = NativeBackend(model, BackendSettings(quantization=quantization)).footprint
+    states = zip(model.groups, footprint.block_bytes, strict=True)
+    return footprint.weight_bytes + sum(size for kind, size in states if kind == Recurrent())
+
+
+def measure(folder: Path, config: dict[str, Any], quantization: str, args: Any) -> list[str]:
+    options = {"threads": args.threads, "kv_cache_tokens": 4096, "enable_prefix_caching": False}
+    with LLM(folder, quantization=quantization, **options) as llm:
+        timer = Timer(llm)
+        decode = max(timer.tokens_per_second(DECODE) for _ in range(args.repeats))
+        prefill = timer.tokens_per_second(PREFILL)
+    read = bytes_per_token(config, quantization)
+    limit = args.bandwidth / read
+    return [
+        *(f"{size / 1e6:,.0f}" for size in (llm.footprint.weight_bytes, read)),
+        *(f"{speed:.1f}" for speed in (decode, limit)),
+        f"{decode / limit:.0%}",
+        f"{prefill:,.0f}",
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", nargs="+", choices=CONFIGS, default=list(CONFIGS))
+    parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
+    parser.add_argument("--layers", type=int, help="fewer make a quick trial")
+    parser.add_argument("--threads", type=int, default=available_threads())
+    parser.add_argument("--repeats", type=int, default=3, help="runs of decoding; the best counts")
+    args = parser.parse_args()
+    args.bandwidth = read_bandwidth(args.threads)
+    print(f"{processor_name()}, {args.threads} threads, {args.bandwidth / 1e9:.1f} GB/s\n")
+    print(
+        "| model | precision | weights MB | MB read a token | decode tokens/s | limit | of limit "
+        "| prefill tokens/s |\n|---|---|--:|--:|--:|--:|--:|--:|"
+    )
+    for name in args.model:
+        config = (
+            COMMON | CONFIGS[name] | ({"num_hidden_layers": args.layers} if args.layers else {})
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            title = f"{name}, {write_model(config, Path(folder)) / 1e9:.2f}B"
+            for precision in args.precision:
+                cells = measure(Path(folder), config, PRECISIONS[precision].quantization, args)
+                print(f"| {title} | {precision} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
