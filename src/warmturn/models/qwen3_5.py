@@ -104,7 +104,7 @@ def gated_delta_net(config: Config, scope: Scope) -> GatedDeltaNet:
         rule,
         rms_norm(config, scope / "norm", rule.value_dim),
         config.activation("output_gate_type", activation(config)),
-        scope.matrix({"out_proj": hidden}, width),
+        scope.matrix({"out_proj": hidden}, width, shard="inputs"),
     )
 
 
