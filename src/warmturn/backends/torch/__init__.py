@@ -1,4 +1,4 @@
-"""The eager torch backend. Its logits are close from run to run, not identical."""
+"""The torch backend. Its logits are close from run to run, not identical."""
 
 from warmturn.errors import ConfigError
 

@@ -1,123 +1,248 @@
-"""Runs a model file on torch tensors, one operation at a time."""
+"""The backend as the engine sees it: one rank in this process, and any others behind it.
 
-from collections.abc import Sequence
+This process is the first rank of the last stage, which is where logits, sampling and a drafter are
+wanted. Earlier stages hear of a step when it is launched. The last stage runs it when it is to
+land, so that each stage has a step of its own to work on.
+"""
+
+import gc
+import logging
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from warmturn.backends.base import Footprint, Span
+from warmturn.backends.draws import Draw, Drawn
+from warmturn.backends.identity import Report
+from warmturn.backends.portable import BlockFormat, Bytes
 from warmturn.backends.settings import BackendSettings
-from warmturn.backends.torch.cache import Cache
-from warmturn.backends.torch.ops import TorchOps
-from warmturn.backends.torch.step import Step
-from warmturn.backends.torch.weights import Weights
+from warmturn.backends.torch.cache import assemble, block_bytes
+from warmturn.backends.torch.device import Gpu, open_device, short_name
+from warmturn.backends.torch.parallel.groups import Peers
+from warmturn.backends.torch.parallel.layout import lay_out
+from warmturn.backends.torch.parallel.ranks import Ranks
+from warmturn.backends.torch.stage import Stage
+from warmturn.backends.torch.startup import read_startup, write_startup
 from warmturn.checkpoints.adapter import Adapter
-from warmturn.errors import ConfigError
+from warmturn.errors import ConfigError, EngineError
 from warmturn.models import Model
+from warmturn.models.weights import Matrix
+
+log = logging.getLogger("warmturn.engine")
 
 
 class TorchBackend:
     """Weights, keys and values have the chosen dtype. All between operations is float32."""
 
-    def __init__(self, model: Model, settings: BackendSettings) -> None:
-        if settings.quantization != "none":
-            raise ConfigError(
-                f"The torch backend cannot quantise to {settings.quantization}: "
-                "leave quantization out, or use the native backend.",
-                param="quantization",
-            )
-        self._model, self._settings = model, settings
-        self.device = _find_device(settings.device)
-        self._dtype = _choose_dtype(settings.dtype, self.device)
-        self._weights = Weights(model, self.device, getattr(torch, self._dtype))
-        self._cache = Cache(model, self.device, getattr(torch, self._dtype))
-        self._step = Step.of([], [], self.device)
-        self._hidden = torch.empty(0)
-        self.footprint = Footprint(self._weights.bytes, self._cache.block_bytes)
+    def __init__(self, model: Model, settings: BackendSettings, within: int = 0) -> None:
+        """A drafter is a backend of one rank `within` a stage of the target's pipeline."""
+        _check(settings)
+        self._model, self._settings, self._within = model, settings, within
+        self._rank, *others = lay_out(model, settings)
+        self._world = 1 + len(others)
+        local = (1, 0) if settings.ray_address else (self._world, self._rank.index)
+        self.device = open_device(settings.device, settings.dtype, *local)
+        self.stages = self._rank.stages
+        asked = settings.async_scheduling
+        self.runs_ahead = self.stages == 1 and (self.device.gpu if asked is None else asked)
+        self._ranks = Ranks(self._rank, others)
+        self._stage: Stage | None = None
+        self._deferred: deque[tuple[Callable[..., Any], tuple[Any, ...]]] = deque()
+        self._unlanded = 0  # Steps that the last stage has run.
+        self._format = BlockFormat(model, self.device.dtype.itemsize)
+        held = [m for m in model.find(Matrix) if not m.ple or settings.ple_mode == "device"]
+        weights = sum(m.outputs * m.inputs for m in held) * self.device.dtype.itemsize
+        self.footprint = Footprint(weights, block_bytes(model, self.device))
+
+    def device_memory(self) -> int | None:
+        if not isinstance(self.device, Gpu):
+            return None
+        free, total = self.device.memory()
+        return min(free, int(total * self._settings.gpu_memory_utilization)) * self._world
+
+    def cache_memory(self) -> int:
+        self._start()
+        least: int = min(self._ask(Stage.cache_memory))
+        return least
 
     def load(self, num_blocks: Sequence[int]) -> None:
-        torch.set_num_threads(self._settings.threads)
-        try:
-            self._weights.load(self._settings.on_load)
-            self._cache.reserve(num_blocks)
-        except torch.OutOfMemoryError as error:
-            self.close()
-            raise ConfigError(
-                f"{self.device} has too little free memory for {self._weights.bytes / 1e9:.1f} GB "
-                "of weights and the KV cache: lower kv_cache_tokens or choose a smaller model."
-            ) from error
+        self._start()
+        counts = self._ask(Stage.reserve, num_blocks)
+        new, cached = sum(each.new for each in counts), sum(each.cached for each in counts)
+        if new or cached:
+            role = self._settings.role
+            log.info("compile[%s]: %d graphs compiled, %d from the cache", role, new, cached)
+        self._ranks.expect_heartbeats()
 
-    def device_memory(self) -> tuple[int, int] | None:
-        """The GPU's free and total bytes, or None where the model lies in host memory."""
-        return torch.cuda.mem_get_info(self.device) if self.device.type == "cuda" else None
+    def _start(self) -> None:
+        if self._stage:
+            return
+        settings = self._settings
+        kept = (
+            read_startup(Path(settings.startup_dir), settings.role) if settings.startup_dir else {}
+        )
+        if self._world > 1 and not settings.ray_address:
+            settings = replace(settings, threads=max(1, settings.threads // self._world))
+        torch.set_num_threads(settings.threads)
+        if self._world > 1:
+            self.device = self._ranks.start(settings, self.device)
+        with self._working():
+            peers = self._ranks.connect(self.device) if self._world > 1 else Peers()
+            self._stage = Stage(self._model, settings, self._rank, self.device, peers)
+        self._ask(Stage.load, kept)
 
     def numerics(self) -> dict[str, str]:
+        dtype = short_name(self.device.dtype)
         return {
             "backend": "torch",
-            "device": self.device.type,
-            "isa": _instruction_set(self.device),
-            "weights": _SHORT_NAMES[self._dtype],
-            "kv": _SHORT_NAMES[self._dtype],
+            "device": self.device.place.type,
+            "isa": self.device.isa,
+            "weights": dtype,
+            "kv": dtype,
             "kernels": str(torch.__version__),
         }
 
-    @torch.inference_mode()
+    def identities(self) -> list[Report]:
+        if self._stage is None:
+            raise EngineError("the model is not loaded")
+        reports = [each for known, lost in self._ask(Stage.identities) for each in known + lost]
+        return [replace(each, stage=self._within or each.stage) for each in reports]
+
+    def drafter(self, model: Model, settings: BackendSettings) -> "TorchBackend":
+        alone = replace(
+            settings,
+            device=str(self.device.place),
+            threads=torch.get_num_threads() if self._stage else settings.threads,
+            tensor_parallel_size=1,
+            pipeline_parallel_size=1,
+            ray_address=None,
+        )
+        return TorchBackend(model, alone, self._rank.stage)
+
+    def watch(self, on_failure: Callable[[Exception], None]) -> None:
+        self._ranks.watch(on_failure)
+
+    def save_startup(self, folder: Path) -> None:
+        ranks = {name: kept for each in self._ask(Stage.keep) for name, kept in each.items()}
+        write_startup(folder, self._settings.role, ranks)
+
     def copy_block(self, group: int, source: int, target: int) -> None:
-        self._cache.copy_block(group, source, target)
+        self._tell(Stage.copy_block, group, source, target)
 
-    @torch.inference_mode()
-    def forward(self, tokens: Sequence[int], spans: Sequence[Span]) -> None:
-        self._step = Step.of(tokens, spans, self.device)
-        ops = TorchOps(self._weights, self._cache, self._step)
-        x = self._model.embedding(ops)
-        for layer in self._model.layers:
-            x = layer(ops, x)
-        self._hidden = x
+    def export_block(self, group: int, block: int, stop: int) -> Bytes:
+        shares = self._ask(Stage.export_block, group, block, stop)
+        pieces = [piece for share in shares for piece in share]
+        return assemble(self._model, self._format, group, stop, pieces)
 
-    @torch.inference_mode()
-    def logits(self, rows: Sequence[int]) -> NDArray[np.float32]:
-        ops = TorchOps(self._weights, self._cache, self._step.only(rows))
-        return self._model.head(ops, self._hidden[list(rows)]).cpu().numpy()
+    def import_block(self, group: int, block: int, stop: int, data: Bytes) -> None:
+        self._format.arrays(group, stop, data)  # A wrong size must not reach another rank.
+        self._tell(Stage.import_block, group, block, stop, data.copy() if self.stages > 1 else data)
 
     def set_adapter(self, slot: int, adapter: Adapter | None) -> None:
         if not 0 <= slot < self._settings.max_loras:
             raise IndexError(f"adapter slot {slot} of {self._settings.max_loras}")
-        self._weights.set_adapter(slot, adapter)
+        self._tell(Stage.set_adapter, slot, adapter)
+
+    def launch(self, tokens: Sequence[int], spans: Sequence[Span], draws: Sequence[Draw]) -> None:
+        self._tell(Stage.launch, tokens, spans, draws)
+
+    def land(self) -> list[Drawn]:
+        while not self._unlanded:
+            self._catch_up()
+        self._unlanded -= 1
+        drawn: list[Drawn] = self._on_last_stage(Stage.land)
+        return drawn
+
+    def forward(self, tokens: Sequence[int], spans: Sequence[Span]) -> None:
+        self.launch(tokens, spans, ())
+        self.land()
+
+    def logits(self, rows: Sequence[int]) -> NDArray[np.float32]:
+        logits: NDArray[np.float32] = self._on_last_stage(Stage.logits, list(rows))
+        return logits
+
+    def predict(
+        self,
+        sources: Sequence[int],
+        tokens: Sequence[int],
+        spans: Sequence[Span],
+        rows: Sequence[int],
+        *,
+        again: bool = False,
+    ) -> NDArray[np.float32]:
+        arguments = list(sources), tokens, spans, list(rows), again
+        logits: NDArray[np.float32] = self._on_last_stage(Stage.predict, *arguments)
+        return logits
 
     def close(self) -> None:
-        self._weights.clear()
-        self._cache.clear()
-        self._hidden = torch.empty(0)
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()
+        self._ranks.close()
+        self._deferred.clear()
+        stage, self._stage = self._stage, None
+        if stage:
+            stage.close()
+            del stage
+            if self.device.gpu:
+                gc.collect()  # Graphs refer to what holds them.
+            self.device.release()
+
+    def _tell(self, method: Callable[..., Any], *arguments: Any) -> None:
+        self._ranks.tell(method, arguments, last_stage=False)
+        self._deferred.append((method, arguments))
+        if self.stages == 1:
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        method, arguments = self._deferred.popleft()
+        self._on_last_stage(method, *arguments)
+        self._unlanded += method is Stage.launch
+
+    def _on_last_stage(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        self._ranks.tell(method, arguments, last_stage=True)
+        with self._working():
+            return method(self._stage, *arguments)
+
+    def _ask(self, method: Callable[..., Any], *arguments: Any) -> list[Any]:
+        """Every rank's answer, once it has done all that it was told before."""
+        while self._deferred:
+            self._catch_up()
+        self._ranks.ask(method, arguments)
+        with self._working():
+            return [method(self._stage, *arguments), *self._ranks.answers(method)]
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        try:
+            with self.device.working():
+                yield
+        except RuntimeError as error:
+            self._ranks.blame(error)
+            raise
+        self._ranks.check()  # What an aborted collective leaves is not a result.
 
 
-_SHORT_NAMES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
-
-
-def _find_device(name: str) -> torch.device:
-    gpus = torch.cuda.device_count()
-    if name == "auto":
-        name = "cuda" if gpus else "cpu"
-    present = ["cpu", *(["cuda"] if gpus else []), *(f"cuda:{index}" for index in range(gpus))]
-    if name not in present:
+def _check(settings: BackendSettings) -> None:
+    if settings.quantization != "none":
         raise ConfigError(
-            f"PyTorch {torch.__version__} finds no device {name!r} that warmturn can use here: "
-            f"set device to {' or '.join(present)}.",
-            param="device",
+            f"The torch backend cannot quantise to {settings.quantization}: "
+            "leave quantization out, or use the native backend.",
+            param="quantization",
         )
-    return torch.device(name)
-
-
-def _choose_dtype(name: str, device: torch.device) -> str:
-    if name != "auto":
-        return name
-    predates_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
-    return "float16" if predates_bfloat16 else "bfloat16"
-
-
-def _instruction_set(device: torch.device) -> str:
-    if device.type == "cuda":
-        return "sm{}{}".format(*torch.cuda.get_device_capability(device))
-    return torch.backends.cpu.get_cpu_capability().lower()
+    if settings.async_scheduling and settings.pipeline_parallel_size > 1:
+        raise ConfigError(
+            "async_scheduling cannot start a sequence's next step while the first stage lacks its "
+            "token. Leave it out: the stages of a pipeline overlap in any case.",
+            param="async_scheduling",
+        )
+    if settings.ray_address and settings.tensor_parallel_size * settings.pipeline_parallel_size < 2:
+        raise ConfigError(
+            "ray_address places the ranks after the first, and there are none. Raise "
+            "tensor_parallel_size or pipeline_parallel_size, or leave it out.",
+            param="ray_address",
+        )

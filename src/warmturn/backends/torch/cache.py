@@ -1,64 +1,171 @@
-"""The blocks of every state."""
+"""One rank's share of every state's blocks."""
 
 import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from warmturn.backends.base import Span
+from warmturn.backends.portable import BlockFormat, Bytes
+from warmturn.backends.torch.device import Device, from_numpy
+from warmturn.backends.torch.program import Slot
+from warmturn.backends.torch.tape import Columns
 from warmturn.core.state import BLOCK_SIZE
+from warmturn.errors import ConfigError
 from warmturn.models import Model
 from warmturn.models.ops import Convolution, DeltaRule, KVLayer, NgramTable, SparseIndex, State
 
+MAX_POOL_VALUES = 2**31
+"""Flex attention finds a layer's keys by 32-bit offsets."""
+
+
+class Piece(NamedTuple):
+    """What one rank holds of one state in one block."""
+
+    state: int  # Its place in `Model.states`.
+    kept: NDArray[np.intp]
+    values: NDArray[Any]
+
 
 class Cache:
-    """Pools start out unwritten, so that memory is touched lazily. Only written slots are read."""
+    """Each pool ends in a spare block, which takes the writes of rows that only pad a step.
 
-    def __init__(self, model: Model, device: torch.device, dtype: torch.dtype) -> None:
-        self._device = device
-        self._layouts = {state: _block_layout(state, dtype) for state in model.states}
-        self._pools: dict[State, Tensor] = {}
-        groups = model.groups
-        self.groups = {state: groups.index(state.kind) for state in model.states}
-        self.block_bytes = [0] * len(groups)
-        for state, (shape, kind) in self._layouts.items():
-            self.block_bytes[self.groups[state]] += math.prod(shape) * kind.itemsize
+    Attention pools are [keys and values, blocks, tokens, heads, head_dim].
+    """
+
+    def __init__(self, model: Model, device: Device) -> None:
+        self._model, self._device = model, device
+        self._format = BlockFormat(model, device.dtype.itemsize)
+        self._groups = {kind: index for index, kind in enumerate(model.groups)}
+        self._held: dict[State, tuple[Slot, Columns]] = {}
+
+    def group(self, state: State) -> int:
+        return self._groups[state.kind]
+
+    def pool(self, state: State, kept: Columns) -> Slot:
+        """`kept` are the heads that this rank has, or for a convolution the columns."""
+        return self._held.setdefault(state, (Slot(), kept))[0]
+
+    @property
+    def block_bytes(self) -> list[int]:
+        return block_bytes(
+            self._model, self._device, {s: len(k) for s, (_, k) in self._held.items()}
+        )
+
+    def close(self) -> None:
+        for pool, _ in self._held.values():
+            pool.value = None
 
     def reserve(self, num_blocks: Sequence[int]) -> None:
-        for state, (shape, dtype) in self._layouts.items():
-            count = num_blocks[self.groups[state]]
-            self._pools[state] = torch.empty(count, *shape, dtype=dtype, device=self._device)
+        self.close()
+        for state, (pool, kept) in self._held.items():
+            shape, dtype = _form(state, len(kept), self._device.dtype)
+            count = num_blocks[self.group(state)] + 1
+            if isinstance(state, KVLayer | SparseIndex):
+                self._check_size(count, math.prod(shape[1:]))
+                pool.value = self._device.zeros((shape[0], count, *shape[1:]), dtype)
+            else:
+                pool.value = self._device.zeros((count, *shape), dtype)
 
-    def clear(self) -> None:
-        self._pools.clear()
+    def _check_size(self, blocks: int, values: int) -> None:
+        if self._device.gpu and blocks * values >= MAX_POOL_VALUES:
+            most = (MAX_POOL_VALUES // values - 2) * BLOCK_SIZE
+            raise ConfigError(
+                f"On a GPU this model's KV cache can hold at most {most:,} tokens. "
+                f"Set kv_cache_tokens to {most} or less.",
+                param="kv_cache_tokens",
+            )
 
     def copy_block(self, group: int, source: int, target: int) -> None:
-        for state, pool in self._pools.items():
-            if self.groups[state] == group:
-                pool[target] = pool[source]
+        for state in self._states(group):
+            self._block(state, target).copy_(self._block(state, source))
 
-    def slots(self, state: KVLayer | SparseIndex) -> Tensor:
-        """The pool with one row for each token."""
-        return self._pools[state].flatten(0, 1)
+    def export_block(self, group: int, block: int, stop: int) -> list[Piece]:
+        pieces = []
+        for state in self._states(group):
+            bits = self._bits(state, block, stop).to("cpu", copy=True).numpy()
+            pieces.append(Piece(self._model.states.index(state), self._held[state][1], bits))
+        return pieces
 
-    def resume(self, state: Convolution | DeltaRule | NgramTable, span: Span) -> Tensor:
-        """The span's block, to be updated in place."""
-        block = self._pools[state][span.tables[self.groups[state]][0]]
-        if span.start == 0:
-            block.fill_(state.separator if isinstance(state, NgramTable) else 0)
-        return block
+    def import_block(self, group: int, block: int, stop: int, data: Bytes) -> None:
+        arrays = self._format.arrays(group, stop, data)
+        for state in self._states(group):
+            share = arrays[state][_where(state, self._held[state][1], stop)]
+            self._bits(state, block, stop).copy_(from_numpy(_signed(share)))
+
+    def _states(self, group: int) -> list[State]:
+        return [state for state in self._held if self.group(state) == group]
+
+    def _block(self, state: State, block: int) -> Tensor:
+        pool: Tensor = self._held[state][0].value
+        return pool[:, block] if isinstance(state, KVLayer | SparseIndex) else pool[block]
+
+    def _bits(self, state: State, block: int, stop: int) -> Tensor:
+        """A view in the portable layout."""
+        values = self._block(state, block)
+        if not isinstance(state, KVLayer | SparseIndex):
+            return values[:, 0] if isinstance(state, NgramTable) else values
+        bits = values.view(torch.int32 if values.itemsize == 4 else torch.int16)
+        heads = bits[:, : _tokens(stop)].transpose(1, 2)
+        return heads if isinstance(state, KVLayer) else heads[0, 0]
 
 
-def _block_layout(state: State, dtype: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]:
+def assemble(
+    model: Model, layout: BlockFormat, group: int, stop: int, pieces: Sequence[Piece]
+) -> Bytes:
+    """One exported block, from the pieces of all ranks."""
+    data = np.zeros(layout.size(group, stop), np.uint8)
+    arrays = layout.arrays(group, stop, data)
+    for piece in pieces:
+        state = model.states[piece.state]
+        _signed(arrays[state])[_where(state, piece.kept, stop)] = piece.values
+    return data
+
+
+def block_bytes(model: Model, device: Device, kept: dict[State, int] | None = None) -> list[int]:
+    """One block of each group: of the whole model, or of so many heads of each state."""
+    sizes = dict.fromkeys(model.groups, 0)
+    for state in model.states if kept is None else kept:
+        shape, dtype = _form(state, None if kept is None else kept[state], device.dtype)
+        sizes[state.kind] += math.prod(shape) * dtype.itemsize
+    return list(sizes.values())
+
+
+def _form(
+    state: State, kept: int | None, dtype: torch.dtype
+) -> tuple[tuple[int, ...], torch.dtype]:
     match state:
         case KVLayer():
-            return (BLOCK_SIZE, 2, state.heads, state.head_dim), dtype
+            return (2, BLOCK_SIZE, kept or state.heads, state.head_dim), dtype
         case SparseIndex():
-            return (BLOCK_SIZE, state.rope.head_dim), dtype
+            return (1, BLOCK_SIZE, 1, state.rope.head_dim), dtype
         case Convolution():
-            return (state.history, state.weight.shape[1]), torch.float32
+            return (state.history, kept or state.weight.shape[1]), torch.float32
         case DeltaRule():
-            return (state.value_heads, state.key_dim, state.value_dim), torch.float32
+            return (kept or state.value_heads, state.key_dim, state.value_dim), torch.float32
         case NgramTable():
-            return (len(state.multipliers) - 1,), torch.int64
+            return (len(state.multipliers) - 1, 1), torch.int64
+
+
+def _where(state: State, kept: Columns, stop: int) -> Any:
+    """Indexes a rank's share in the state's portable array."""
+    match state:
+        case KVLayer() | Convolution():
+            return slice(None), kept
+        case DeltaRule():
+            return kept
+        case SparseIndex():
+            return slice(_tokens(stop))  # Pooled keys follow, which this backend does not keep.
+        case NgramTable():
+            return slice(None)
+
+
+def _tokens(stop: int) -> int:
+    return (stop - 1) % BLOCK_SIZE + 1
+
+
+def _signed(array: NDArray[Any]) -> NDArray[Any]:
+    return array.view(f"<i{array.itemsize}") if array.dtype.kind == "u" else array

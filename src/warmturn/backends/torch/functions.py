@@ -1,4 +1,4 @@
-"""The maths of the longer operations, for one sequence and free of any cache."""
+"""The maths of the operations that keep no state. Between operations, all is float32."""
 
 from collections.abc import Callable
 
@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warmturn.models.ops import Activation, ClampedSwiglu, DeltaRule, NgramTable
+from warmturn.models.ops import Activation, ClampedSwiglu, Experts
 
-ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
@@ -23,102 +23,120 @@ def runs(x: Tensor, width: int) -> Tensor:
     return torch.unflatten(x, -1, (x.shape[-1] // width, width))
 
 
+def narrow(x: Tensor, first: int, count: int) -> Tensor:
+    return x[:, first : first + count]
+
+
+def take(x: Tensor, columns: Tensor) -> Tensor:
+    return x.index_select(1, columns)
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype)
+
+
+def look_up(table: Tensor, rows: Tensor) -> Tensor:
+    return table[rows].flatten(1)
+
+
+def look_up_share(table: Tensor, rows: Tensor, first: int) -> Tensor:
+    """From the part of a table that begins at row `first`. Other rows give zeros."""
+    own = (rows - first).clamp(0, len(table) - 1)
+    return (table[own] * (own == rows - first)[..., None]).flatten(1)
+
+
+def product(x: Tensor, weight: Tensor) -> Tensor:
+    return functional.linear(x.to(weight.dtype), weight)
+
+
+def adapt(
+    y: Tensor, x: Tensor, slots: Tensor, owners: Tensor, down: Tensor, *ups: Tensor
+) -> Tensor:
+    """Adds each row's adapter. All slots lie side by side, and `owners` says whose a column is."""
+    low = runs(product(x, down), len(owners)) * (slots[:, None, None] == owners)
+    return y + torch.cat([functional.linear(low[:, i], up) for i, up in enumerate(ups)], dim=1)
+
+
+def widen(y: Tensor, bias: Tensor | None = None) -> Tensor:
+    return y.float() if bias is None else y.float() + bias
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return functional.rms_norm(runs(x, len(weight)), [len(weight)], weight, eps).flatten(-2)
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    return functional.layer_norm(x, [len(weight)], weight, bias, eps)
+
+
+def activate(x: Tensor, activation: Activation) -> Tensor:
+    return _ACTIVATIONS[activation](x)
+
+
 def gate(gate_up: Tensor, activation: Activation | ClampedSwiglu) -> Tensor:
     gates, ups = gate_up.chunk(2, dim=-1)
     if not isinstance(activation, ClampedSwiglu):
-        return ACTIVATIONS[activation](gates) * ups
+        return activate(gates, activation) * ups
     gates, ups = gates.clamp(max=activation.limit), ups.clamp(-activation.limit, activation.limit)
     return gates * torch.sigmoid(activation.alpha * gates) * (ups + 1)
 
 
+def agreement(x: Tensor, y: Tensor, width: int) -> Tensor:
+    dots = runs(x * y, width).sum(dim=-1) * width**-0.5
+    return torch.sigmoid(dots.sign() * dots.abs().clamp(min=1e-6).sqrt())
+
+
+def turns(positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
+    """[positions, 2, pairs]: the cosines and the sines."""
+    angles = positions.float()[:, None] * frequencies
+    return torch.stack([angles.cos(), angles.sin()], dim=1) * magnitude
+
+
+def rotate(x: Tensor, turns: Tensor, head_dim: int) -> Tensor:
+    heads, cos, sin, pairs = runs(x, head_dim), turns[:, :1], turns[:, 1:], turns.shape[-1]
+    low, high, rest = heads[..., :pairs], heads[..., pairs : 2 * pairs], heads[..., 2 * pairs :]
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1).flatten(-2)
+
+
+def to_store(head_dim: int, dtype: torch.dtype, *parts: Tensor) -> Tensor:
+    """[rows, parts, heads, head_dim], all finite.
+
+    Attention reads whole blocks and gives the slots that it may not see a weight of zero. A NaN
+    left there by one request would so spoil the block's next owner.
+    """
+    return runs(torch.stack(parts, dim=1), head_dim).to(dtype).nan_to_num()
+
+
 def best(scores: Tensor, count: int) -> Tensor:
     """The columns of each row's highest scores. The earlier wins a tie."""
-    return scores.sort(dim=-1, descending=True, stable=True).indices[:, :count]
+    return scores.sort(dim=-1, descending=True, stable=True).indices[..., :count]
 
 
-def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """[rows, heads, dim] by the angles of [rows, 1, pairs]."""
-    pairs = cos.shape[-1]
-    low, high, rest = heads[..., :pairs], heads[..., pairs : 2 * pairs], heads[..., 2 * pairs :]
-    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
-
-
-def attend(
-    queries: Tensor, stored: Tensor, visible: Tensor, scale: float, sinks: Tensor | None
+def mix_experts(
+    x: Tensor,
+    logits: Tensor,
+    experts: Experts,
+    scales: Tensor | None,
+    gate_up: tuple[Tensor, Tensor | None],
+    down: tuple[Tensor, Tensor | None],
 ) -> Tensor:
-    """[rows, heads * dim] over stored [positions, 2, kv heads, dim] where [rows, positions]."""
-    keys, values = stored.permute(1, 2, 0, 3)
-    heads = runs(queries, stored.shape[-1]).transpose(0, 1)
-    if sinks is None:
-        mixed = functional.scaled_dot_product_attention(
-            heads[None].to(stored.dtype),
-            keys[None],
-            values[None],
-            attn_mask=visible,
-            scale=scale,
-            enable_gqa=True,
-        )[0].float()
+    """Sorts the rows by expert, so that each of the two stacks is one grouped product."""
+    chosen = best(logits, experts.active)
+    if experts.normalize:
+        shares = logits.gather(1, chosen).softmax(dim=1)
     else:
-        grouped = torch.unflatten(heads, 0, (len(keys), -1))
-        scores = (grouped @ keys.float().mT[:, None] * scale).masked_fill(~visible, -torch.inf)
-        total = torch.logaddexp(scores.logsumexp(-1, True), sinks.view(len(keys), -1, 1, 1))
-        mixed = ((scores - total).exp() @ values.float()[:, None]).flatten(0, 1)
-    return mixed.transpose(0, 1).flatten(1)
+        shares = logits.softmax(dim=1).gather(1, chosen)
+    if scales is not None:
+        shares = shares * scales[chosen]
+    owners, order = chosen.flatten().sort()
+    everyone = torch.arange(logits.shape[1], device=x.device)
+    ends = torch.searchsorted(owners, everyone, right=True, out_int32=True)
 
+    def multiply(rows: Tensor, stack: Tensor, biases: Tensor | None) -> Tensor:
+        rows = functional.pad(rows.to(stack.dtype), (0, stack.shape[2] - rows.shape[1]))
+        y = functional.grouped_mm(rows.contiguous(), stack.mT, offs=ends)
+        return widen(y, None if biases is None else biases[owners])
 
-def choose_groups(
-    probes: Tensor, pooled: Tensor, positions: Tensor, group: int, count: int
-) -> Tensor:
-    """Which of the pooled groups, and of the one after them, each row may see."""
-    scores = (probes @ pooled.T).relu().sum(dim=1)
-    unfinished = torch.arange(len(pooled) + 1, device=probes.device) >= (positions + 1) // group
-    chosen = best(scores.masked_fill(unfinished[:, :-1], -torch.inf), count)
-    return unfinished.scatter(1, chosen, True)
-
-
-def continue_from(history: Tensor, rows: Tensor) -> Tensor:
-    """The history followed by the rows. The history then moves on to their end."""
-    joined = torch.cat([history, rows])
-    history.copy_(joined[len(rows) :])
-    return joined
-
-
-def convolve(history: Tensor, x: Tensor, weight: Tensor, dilation: int) -> Tensor:
-    joined, total = continue_from(history, x), torch.zeros_like(x)
-    for index, tap in enumerate(weight):
-        total += tap * joined[index * dilation :][: len(x)]
-    return total
-
-
-def delta_heads(qkv: Tensor, rule: DeltaRule) -> tuple[Tensor, Tensor, Tensor]:
-    """Queries, keys and values as [rows, value heads, 1, dim], normalised."""
-    width = 2 * rule.key_heads * rule.key_dim
-    both = qkv[:, :width].reshape(-1, 2, rule.key_heads, 1, rule.key_dim)
-    both = both * torch.rsqrt(both.square().sum(-1, keepdim=True) + 1e-6)
-    both = both.repeat_interleave(rule.value_heads // rule.key_heads, dim=2)
-    values = qkv[:, width:].reshape(-1, rule.value_heads, 1, rule.value_dim)
-    return both[:, 0] / rule.key_dim**0.5, both[:, 1], values
-
-
-def delta_rule(
-    memory: Tensor, queries: Tensor, keys: Tensor, values: Tensor, writes: Tensor, decays: Tensor
-) -> Tensor:
-    outputs = []
-    for query, key, value, write, decay in zip(queries, keys, values, writes, decays, strict=True):
-        memory *= decay
-        memory += key.mT * (write * (value - key @ memory))
-        outputs.append(query @ memory)
-    return torch.stack(outputs).flatten(1)
-
-
-def ngram_rows(history: Tensor, tokens: Tensor, ngrams: NgramTable) -> Tensor:
-    """[tokens, heads] of rows of the table."""
-    joined = continue_from(history, tokens)
-    hashes = [tokens * ngrams.multipliers[0]]
-    ended = torch.zeros_like(tokens, dtype=torch.bool)
-    for back, multiplier in enumerate(ngrams.multipliers[1:], start=1):
-        earlier = joined[len(history) - back : -back]
-        ended |= earlier == ngrams.separator
-        hashes.append(hashes[-1] ^ earlier.masked_fill(ended, ngrams.separator) * multiplier)
-    rows = [head.first_row + hashes[head.length - 1] % head.rows for head in ngrams.heads]
-    return torch.stack(rows, dim=1)
+    y = multiply(gate(multiply(x[order // experts.active], *gate_up), experts.activation), *down)
+    unsorted = torch.empty_like(y).index_copy_(0, order, y)
+    return (torch.unflatten(unsorted, 0, chosen.shape) * shares[..., None]).sum(dim=1)

@@ -1,207 +1,196 @@
-"""`Ops` on torch tensors, for the length of one step."""
+"""`Ops` that keep no state, recorded for one rank."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
-from torch.nn import functional
 
-from warmturn.backends.base import Span
 from warmturn.backends.torch import functions
 from warmturn.backends.torch.cache import Cache
-from warmturn.backends.torch.step import Step
-from warmturn.backends.torch.weights import Weights
-from warmturn.core.state import SlidingWindow
-from warmturn.models.ops import (
-    Activation,
-    Convolution,
-    DeltaRule,
-    Experts,
-    KVLayer,
-    NgramTable,
-    Rope,
-    Source,
-    SparseIndex,
-)
+from warmturn.backends.torch.device import Device
+from warmturn.backends.torch.parallel.groups import Peers
+from warmturn.backends.torch.parallel.layout import Rank
+from warmturn.backends.torch.program import PROLOGUE, Feed, Kind, Slot
+from warmturn.backends.torch.tables import Tables
+from warmturn.backends.torch.tape import Columns, Node, Tape, spread
+from warmturn.backends.torch.weights import Adapters, Share, Weights
+from warmturn.models.ops import Activation, Experts, Rope, Source
 from warmturn.models.weights import Matrix, Vector
 
 
-class TorchOps:
-    def __init__(self, weights: Weights, cache: Cache, step: Step) -> None:
-        self._weights, self._cache, self._step = weights, cache, step
-        self._computed: dict[int, Tensor] = {}
-        self._rotations: dict[Rope, tuple[Tensor, Tensor]] = {}
+@dataclass(frozen=True)
+class Resources:
+    """What all the programs of a rank share."""
 
-    def embed(self, table: Matrix) -> Tensor:
-        return self._weights.matrices[table][self._step.tokens].float()
+    rank: Rank
+    device: Device
+    peers: Peers
+    weights: Weights
+    cache: Cache
+    tables: Tables
+    feed: Feed
 
-    def embed_positions(self, table: Matrix) -> Tensor:
-        return self._weights.matrices[table][self._step.positions].float()
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        y = self._product(x, matrix)
-        for slot, rows in self._step.adapter_rows.items():
-            pairs = self._weights.adapters[slot]
-            outputs = self.split(y, [part.outputs for part in matrix.parts])
-            for part, output in zip(matrix.parts, outputs, strict=True):
-                if part.module in pairs:
-                    down, up = pairs[part.module]
-                    output[rows] += x[rows] @ down.T @ up.T
-        return y
+class RowOps:
+    def __init__(self, resources: Resources, adapters: Adapters | None) -> None:
+        self._rank, self._device, self._peers = resources.rank, resources.device, resources.peers
+        self._weights, self._cache, self._feed = resources.weights, resources.cache, resources.feed
+        self._tables, self._adapters = resources.tables, adapters
+        self._constant = self._weights.constant
+        self.tape = Tape(self._constant)
+        self._node, self._emit = self.tape.node, self.tape.emit
+        self._computed: dict[int, Node] = {}
+        self._turns: dict[Rope, Slot] = {}
 
-    def _product(self, x: Tensor, matrix: Matrix) -> Tensor:
-        weight, bias = self._weights.matrices[matrix], self._weights.biases.get(matrix)
-        y = functional.linear(x.to(weight.dtype), weight).float()
-        return y if bias is None else y + bias
+    def given(self, width: int) -> Node:
+        """The rows that the program is fed: an earlier stage's, or those for the head."""
+        return self._node(width, [], lambda _: self._feed.hidden, grain=width)
 
-    def gated_linear(self, x: Tensor, matrix: Matrix, activation: Activation) -> Tensor:
-        return functions.gate(self.linear(x, matrix), activation)
+    def embed(self, table: Matrix) -> Node:
+        return self._embedding(table, lambda: self._feed.tokens)
 
-    def split(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]:
-        return list(x.split_with_sizes(list(widths), dim=1))
+    def embed_positions(self, table: Matrix) -> Node:
+        return self._embedding(table, lambda: self._feed.positions)
 
-    def rms_norm(self, x: Tensor, weight: Vector, eps: float) -> Tensor:
-        runs = functions.runs(x, len(weight))
-        return functional.rms_norm(runs, [len(weight)], self._vector(weight), eps).flatten(1)
+    def _embedding(self, table: Matrix, rows: Callable[[], Slot], heads: int = 1) -> Node:
+        """Each rank holds some of the table's rows, unless the table lies outside them all."""
+        width, split = heads * table.inputs, self._rank.shards > 1
 
-    def layer_norm(self, x: Tensor, weight: Vector, bias: Vector, eps: float) -> Tensor:
-        shape = [len(weight)]
-        return functional.layer_norm(x, shape, self._vector(weight), self._vector(bias), eps)
-
-    def add(self, x: Tensor, y: Tensor) -> Tensor:
-        return x + y
-
-    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
-        return x * y
-
-    def scale(self, x: Tensor, factor: float) -> Tensor:
-        return x * factor
-
-    def activate(self, x: Tensor, activation: Activation) -> Tensor:
-        return functions.ACTIVATIONS[activation](x)
-
-    def rotate(self, x: Tensor, rope: Rope) -> Tensor:
-        if rope not in self._rotations:
-            self._rotations[rope] = self._rotation(rope, self._step.positions)
-        heads = functions.runs(x, rope.head_dim)
-        return functions.rotate(heads, *self._rotations[rope]).flatten(1)
-
-    def _rotation(self, rope: Rope, positions: Tensor) -> tuple[Tensor, Tensor]:
-        angles = positions.float()[:, None, None] * self._vector(rope.frequencies)
-        return angles.cos() * rope.magnitude, angles.sin() * rope.magnitude
-
-    def store(self, keys: Tensor, values: Tensor, layer: KVLayer) -> None:
-        self._write(layer, functions.runs(torch.stack([keys, values], dim=1), layer.head_dim))
-
-    def _write(self, state: KVLayer | SparseIndex, rows: Tensor) -> None:
-        slots = self._cache.slots(state)
-        slots[self._step.new_slots(self._cache.groups[state])] = rows.to(slots.dtype)
-
-    def _read(self, state: KVLayer | SparseIndex, span: Span, first: int = 0) -> Tensor:
-        return self._cache.slots(state)[self._step.slots(span, self._cache.groups[state], first)]
-
-    def attend(
-        self, queries: Tensor, layer: KVLayer, scale: float, sinks: Vector | None = None
-    ) -> Tensor:
-        sink_logits = None if sinks is None else self._vector(sinks)
-        outputs = []
-        for rows, span in self._step.spans:
-            end = span.start + span.count
-            window = layer.kind.window if isinstance(layer.kind, SlidingWindow) else end
-            first = max(0, span.start - window + 1)
-            ages = self._step.positions[rows, None] - torch.arange(
-                first, end, device=queries.device
+        def gather(_: Columns) -> Slot:
+            found = self._emit(
+                self._tables.gather, self._tables.outside(table), rows(), kind=Kind.HOST
             )
-            stored, visible = self._read(layer, span, first), (ages >= 0) & (ages < window)
-            outputs.append(functions.attend(queries[rows], stored, visible, scale, sink_logits))
-        return torch.cat(outputs)
+            return self._emit(functions.widen, found)
 
-    def once(self, source: Source) -> Tensor:
+        if self._tables.is_outside(table):
+            return self._node(width, [], gather, grain=width)
+
+        def lower(columns: Columns) -> Slot:
+            own = self._rank.share(table.outputs)
+            weight = self._weights.matrix(
+                share := Share(table, own, columns[columns < table.inputs])
+            )
+            self._tables.note_resident(share, weight)
+            if not split:
+                return self._emit(functions.widen, self._emit(functions.look_up, weight, rows()))
+            found = self._emit(functions.look_up_share, weight, rows(), int(own[0]))
+            return self._emit(functions.widen, self._sum(found))
+
+        return self._node(width, [], lower, grain=width if split or heads > 1 else 1)
+
+    def _sum(self, share: Slot) -> Slot:
+        """Of all the ranks of the stage."""
+        if self._rank.shards == 1:
+            return share
+        return self._emit(
+            self._peers.sum, share, kind=Kind.FIXED if self._device.gpu else Kind.HOST
+        )
+
+    def linear(self, x: Node, matrix: Matrix) -> Node:
+        summed = matrix.shard == "inputs" and self._rank.shards > 1
+        inputs = self._rank.share(matrix.inputs) if summed else np.arange(matrix.inputs)
+
+        def lower(columns: Columns, x: Slot) -> Slot:
+            share = Share(matrix, columns, inputs)
+            y = self._emit(functions.product, x, self._weights.matrix(share))
+            if self._adapters and matrix.adaptable:
+                slots = self._feed.adapters, self._adapters.owners
+                y = self._emit(functions.adapt, y, x, *slots, *self._adapters.room(share))
+            bias = self._optional(share.bias())
+            return self._emit(functions.widen, self._sum(y) if summed else y, bias)
+
+        grain = matrix.outputs if summed else 1
+        return self._node(matrix.outputs, [x], lower, lambda _: [inputs], grain)
+
+    def gated_linear(self, x: Node, matrix: Matrix, activation: Activation) -> Node:
+        gates, ups = self.split(self.linear(x, matrix), [part.outputs for part in matrix.parts])
+        return self.multiply(self.activate(gates, activation), ups)
+
+    def mix_experts(self, x: Node, logits: Node, experts: Experts) -> Node:
+        """Each rank holds a share of every expert's width."""
+        width, inner = experts.down[0].outputs, experts.down[0].inputs
+        own, whole = self._rank.share(inner), np.arange(x.width)
+
+        def lower(columns: Columns, x: Slot, logits: Slot) -> Slot:
+            halves = np.concatenate([own, inner + own])
+            gate_up = self._weights.stack([Share(m, halves, whole) for m in experts.gate_up])
+            downs = [Share(matrix, columns, own) for matrix in experts.down]
+            down = self._weights.stack(downs, biased=self._rank.shard == 0)
+            arguments = x, logits, experts, self._optional(experts.scales), gate_up, down
+            kind = Kind.FIXED if self._device.groups_products else Kind.HOST
+            return self._sum(self._emit(functions.mix_experts, *arguments, kind=kind))
+
+        return self._node(
+            width, [x, logits], lower, lambda _: [whole, np.arange(logits.width)], width
+        )
+
+    def split(self, x: Node, widths: Sequence[int]) -> list[Node]:
+        return [self.select(x, range(*ends)) for ends in pairwise([0, *accumulate(widths)])]
+
+    def select(self, x: Node, columns: Sequence[int]) -> Node:
+        sources = np.asarray(columns, np.intp)
+        return self._node(len(sources), [x], lambda _, x: x, lambda wanted: [sources[wanted]])
+
+    def rms_norm(self, x: Node, weight: Vector, eps: float) -> Node:
+        return self._map(functions.rms_norm, [x], weight, eps, grain=len(weight))
+
+    def layer_norm(self, x: Node, weight: Vector, bias: Vector, eps: float) -> Node:
+        return self._map(functions.layer_norm, [x], weight, bias, eps, grain=x.width)
+
+    def add(self, x: Node, y: Node) -> Node:
+        return self._map(torch.add, [x, y])
+
+    def multiply(self, x: Node, y: Node) -> Node:
+        return self._map(torch.mul, [x, y])
+
+    def scale(self, x: Node, factor: float) -> Node:
+        # As a tensor, so that layers with different factors share their compiled code.
+        return self._map(torch.mul, [x], np.full(1, factor, np.float32))
+
+    def scale_columns(self, x: Node, factors: Vector) -> Node:
+        def lower(columns: Columns, x: Slot) -> Slot:
+            return self._emit(torch.mul, x, self._constant(factors[columns]))
+
+        return self._node(x.width, [x], lower)
+
+    def activate(self, x: Node, activation: Activation) -> Node:
+        return self._map(functions.activate, [x], activation)
+
+    def agreement(self, x: Node, y: Node, width: int) -> Node:
+        def lower(_: Columns, x: Slot, y: Slot) -> Slot:
+            return self._emit(functions.agreement, x, y, width)
+
+        return self._node(x.width // width, [x, y], lower, lambda runs: [spread(runs, width)] * 2)
+
+    def rotate(self, x: Node, rope: Rope) -> Node:
+        def lower(_: Columns, x: Slot) -> Slot:
+            if rope not in self._turns:
+                arguments = self._feed.positions, self._constant(rope.frequencies), rope.magnitude
+                self._turns[rope] = self._emit(functions.turns, *arguments, section=PROLOGUE)
+            return self._emit(functions.rotate, x, self._turns[rope], rope.head_dim)
+
+        return self._node(x.width, [x], lower, grain=rope.head_dim)
+
+    def once(self, source: Source) -> Node:
         if id(source) not in self._computed:
-            self._computed[id(source)] = source(self)
+            section, self.tape.section = self.tape.section, PROLOGUE
+            self._computed[id(source)] = source(self)  # type: ignore[arg-type]
+            self.tape.section = section
         return self._computed[id(source)]
 
-    def select(self, x: Tensor, columns: Sequence[int]) -> Tensor:
-        return x[:, list(columns)]
+    def _map(
+        self, function: Callable[..., Any], inputs: Sequence[Node], *rest: Any, grain: int = 1
+    ) -> Node:
+        def lower(_: Columns, *slots: Slot) -> Slot:
+            fixed = [
+                self._constant(each) if isinstance(each, np.ndarray) else each for each in rest
+            ]
+            return self._emit(function, *slots, *fixed)
 
-    def scale_columns(self, x: Tensor, factors: Vector) -> Tensor:
-        return x * self._vector(factors)
+        return self._node(inputs[0].width, inputs, lower, grain=grain)
 
-    def mix_experts(self, x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
-        chosen = functions.best(logits, experts.active)
-        if experts.normalize:
-            shares = logits.gather(1, chosen).softmax(dim=1)
-        else:
-            shares = logits.softmax(dim=1).gather(1, chosen)
-        if experts.scales is not None:
-            shares = shares * self._vector(experts.scales)[chosen]
-        total = x.new_zeros(len(x), experts.down[0].outputs)
-        for expert in sorted(set(chosen.flatten().tolist())):
-            rows, ranks = torch.where(chosen == expert)
-            gate_up = self._product(x[rows], experts.gate_up[expert])
-            y = self._product(functions.gate(gate_up, experts.activation), experts.down[expert])
-            total[rows] += y * shares[rows, ranks, None]
-        return total
-
-    def convolve(self, x: Tensor, convolution: Convolution) -> Tensor:
-        weight, dilation = self._vector(convolution.weight), convolution.dilation
-        outputs = [
-            functions.convolve(self._cache.resume(convolution, span), x[rows], weight, dilation)
-            for rows, span in self._step.spans
-        ]
-        return self.activate(torch.cat(outputs), convolution.activation)
-
-    def delta_rule(self, qkv: Tensor, writes: Tensor, steps: Tensor, rule: DeltaRule) -> Tensor:
-        steps = functional.softplus(steps + self._vector(rule.step_bias))
-        gates = (writes.sigmoid(), (self._vector(rule.rates) * steps).exp())
-        inputs = (*functions.delta_heads(qkv, rule), *(g[..., None, None] for g in gates))
-        outputs = [
-            functions.delta_rule(self._cache.resume(rule, span), *(x[rows] for x in inputs))
-            for rows, span in self._step.spans
-        ]
-        return torch.cat(outputs)
-
-    def embed_ngrams(self, ngrams: NgramTable) -> Tensor:
-        found = [
-            functions.ngram_rows(self._cache.resume(ngrams, span), self._step.tokens[rows], ngrams)
-            for rows, span in self._step.spans
-        ]
-        return self._weights.matrices[ngrams.table][torch.cat(found)].flatten(1).float()
-
-    def agreement(self, x: Tensor, y: Tensor, width: int) -> Tensor:
-        dots = functions.runs(x * y, width).sum(dim=-1) * width**-0.5
-        return torch.sigmoid(dots.sign() * dots.abs().clamp(min=1e-6).sqrt())
-
-    def attend_sparse(
-        self,
-        queries: Tensor,
-        layer: KVLayer,
-        scale: float,
-        probes: Tensor,
-        keys: Tensor,
-        index: SparseIndex,
-    ) -> Tensor:
-        self._write(index, keys)
-        probes = functions.runs(probes, index.rope.head_dim)
-        outputs = []
-        for rows, span in self._step.spans:
-            stored, positions = self._read(layer, span), self._step.positions[rows, None]
-            pooled = self._pooled_keys(index, span)
-            seen = functions.choose_groups(
-                probes[rows], pooled, positions, index.group, index.chosen
-            )
-            earlier = torch.arange(len(stored), device=queries.device)
-            visible = seen[:, earlier // index.group] & (earlier <= positions)
-            outputs.append(functions.attend(queries[rows], stored, visible, scale, None))
-        return torch.cat(outputs)
-
-    def _pooled_keys(self, index: SparseIndex, span: Span) -> Tensor:
-        keys = self._read(index, span).float()
-        count = len(keys) // index.group
-        means = keys[: count * index.group].view(count, index.group, keys.shape[1]).mean(dim=1)
-        starts = torch.arange(count, device=keys.device) * index.group
-        normed = self.rms_norm(means, index.norm, index.eps)[:, None]
-        return functions.rotate(normed, *self._rotation(index.rope, starts))[:, 0]
-
-    def _vector(self, vector: Vector) -> Tensor:
-        return self._weights.vector(vector)
+    def _optional(self, vector: Vector | None) -> Slot | None:
+        return None if vector is None else self._constant(vector)

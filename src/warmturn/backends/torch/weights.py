@@ -1,69 +1,167 @@
-"""A model's weights and adapters, on the device."""
+"""One rank's share of a model's weights and adapters."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from warmturn.backends.torch.device import Device, from_numpy
+from warmturn.backends.torch.program import Slot
+from warmturn.backends.torch.tape import Columns
 from warmturn.checkpoints.adapter import Adapter
-from warmturn.models import Model
-from warmturn.models.weights import Matrix, Vector
+from warmturn.models.weights import Matrix, Part
 
 READ_VALUES = 1 << 22
 """Values read at a time, so that loading never holds a large tensor twice."""
+ALIGNMENT = 8
+"""A grouped product wants each row to begin at a multiple of 16 bytes."""
 
 
+@dataclass(frozen=True)
+class Share:
+    """Some rows and columns of a matrix, both in rising order."""
+
+    matrix: Matrix
+    rows: Columns
+    columns: Columns
+
+    @property
+    def key(self) -> tuple[Matrix, int, int]:
+        return self.matrix, hash(self.rows.tobytes()), hash(self.columns.tobytes())
+
+    def parts(self) -> Iterator[tuple[Part, Columns]]:
+        """Each part that has rows here, with those rows as it counts them."""
+        first = 0
+        for part in self.matrix.parts:
+            rows = self.rows[(self.rows >= first) & (self.rows < first + part.outputs)] - first
+            first += part.outputs
+            if len(rows):
+                yield part, rows
+
+    def bias(self) -> NDArray[np.float32] | None:
+        if not any(part.bias for part in self.matrix.parts):
+            return None
+        each = [
+            p.bias.floats()[rows] if p.bias else np.zeros(len(rows)) for p, rows in self.parts()
+        ]
+        return np.concatenate(each, dtype=np.float32)
+
+    def read_into(self, target: Tensor) -> Iterator[int]:
+        """Yields the bytes of each run of rows once it is in place."""
+        stride, done = max(1, READ_VALUES // self.matrix.inputs), 0
+        for part, rows in self.parts():
+            whole = len(rows) == part.outputs
+            source = part.weight if whole else part.weight.rows(rows)
+            for start in range(0, len(rows), stride):
+                values = source.read(start, min(start + stride, len(rows)))
+                if len(self.columns) < self.matrix.inputs:
+                    values = values[:, self.columns]
+                target[done : done + len(values), : len(self.columns)].copy_(from_numpy(values))
+                done += len(values)
+                yield values.size * target.itemsize
+
+
+@dataclass
 class Weights:
-    def __init__(self, model: Model, device: torch.device, dtype: torch.dtype) -> None:
-        self._declared = model.find(Matrix)
-        self._device, self._dtype = device, dtype
-        self.bytes = sum(m.outputs * m.inputs for m in self._declared) * dtype.itemsize
-        self.matrices: dict[Matrix, Tensor] = {}
-        self.biases: dict[Matrix, Tensor] = {}
-        self.adapters: dict[int, dict[str, tuple[Tensor, Tensor]]] = {}
-        self._vectors: dict[int, Tensor] = {}
+    """Hands out slots as a model is recorded. `load` fills them."""
 
-    def load(self, on_load: Callable[[int, int], None] | None) -> None:
+    device: Device
+    bytes: int = 0
+    _shares: dict[object, Slot] = field(default_factory=dict)
+    _adaptable: dict[object, Share] = field(default_factory=dict)
+    _unread: list[Callable[[], Iterator[int]]] = field(default_factory=list)
+
+    def constant(self, array: NDArray[Any]) -> Slot:
+        return Slot(torch.tensor(array, device=self.device.place))
+
+    def matrix(self, share: Share) -> Slot:
+        if share.key not in self._shares:
+            self._shares[share.key] = Slot()
+            self._unread.append(partial(self._read, share, self._shares[share.key]))
+            self.bytes += len(share.rows) * len(share.columns) * self.device.dtype.itemsize
+            if share.matrix.adaptable:
+                self._adaptable[share.key] = share
+        return self._shares[share.key]
+
+    def stack(self, shares: Sequence[Share], biased: bool = True) -> Slot:
+        """Of experts: their matrices, with zeros to align the rows, and their biases or None."""
+        key = shares[0].key
+        if key not in self._shares:
+            self._shares[key] = Slot()
+            self._unread.append(partial(self._read_stack, shares, biased, self._shares[key]))
+            size = len(shares[0].rows) * len(shares[0].columns) * self.device.dtype.itemsize
+            self.bytes += len(shares) * size
+        return self._shares[key]
+
+    def among(self, slots: Container[Slot]) -> list[Tensor]:
+        values = (slot.value for slot in self._shares.values() if slot in slots)
+        return [value[0] if isinstance(value, tuple) else value for value in values]
+
+    def adapter_bytes(self, total_rank: int) -> int:
+        """What `Adapters` will take for these weights."""
+        shares = self._adaptable.values()
+        values = sum(len(s.rows) + len(s.matrix.parts) * len(s.columns) for s in shares)
+        return values * total_rank * self.device.dtype.itemsize
+
+    def load(self, on_load: Callable[[int, int], None] | None = None) -> None:
         loaded = 0
-        for matrix in self._declared:
-            for count in self._read(matrix):
+        while self._unread:
+            for count in self._unread.pop(0)():
                 loaded += count
                 if on_load:
                     on_load(loaded, self.bytes)
-            if any(part.bias for part in matrix.parts):
-                biases = [p.bias.floats() if p.bias else np.zeros(p.outputs) for p in matrix.parts]
-                self.biases[matrix] = self._copy(np.concatenate(biases, dtype=np.float32))
 
-    def _read(self, matrix: Matrix) -> Iterator[int]:
-        """Yields the bytes of each run of rows once it is in place."""
-        whole = torch.empty(matrix.outputs, matrix.inputs, dtype=self._dtype, device=self._device)
-        self.matrices[matrix] = whole
-        stride = max(1, READ_VALUES // matrix.inputs)
-        targets = whole.split_with_sizes([part.outputs for part in matrix.parts])
-        for part, target in zip(matrix.parts, targets, strict=True):
-            for start in range(0, part.outputs, stride):
-                rows = target[start : start + stride]
-                values = part.weight.read(start, start + len(rows))
-                rows.copy_(torch.from_numpy(values.astype(np.float32)))
-                yield rows.nbytes
+    def close(self) -> None:
+        for slot in self._shares.values():
+            slot.value = None
 
-    def vector(self, vector: Vector) -> Tensor:
-        """For a vector that the model holds, which keeps its id from being reused."""
-        if id(vector) not in self._vectors:
-            self._vectors[id(vector)] = self._copy(vector)
-        return self._vectors[id(vector)]
+    def _read(self, share: Share, slot: Slot) -> Iterator[int]:
+        slot.value = self.device.zeros((len(share.rows), len(share.columns)), self.device.dtype)
+        yield from share.read_into(slot.value)
 
-    def set_adapter(self, slot: int, adapter: Adapter | None) -> None:
-        modules = adapter.modules if adapter else {}
-        self.adapters[slot] = {
-            module: (self._copy(pair.down), self._copy(pair.up)) for module, pair in modules.items()
-        }
+    def _read_stack(self, shares: Sequence[Share], biased: bool, slot: Slot) -> Iterator[int]:
+        inputs = -(-len(shares[0].columns) // ALIGNMENT) * ALIGNMENT
+        stack = self.device.zeros((len(shares), len(shares[0].rows), inputs), self.device.dtype)
+        for share, target in zip(shares, stack, strict=True):
+            yield from share.read_into(target)
+        biases = [bias for share in shares if biased and (bias := share.bias()) is not None]
+        slot.value = stack, self.constant(np.stack(biases)).value if biases else None
 
-    def clear(self) -> None:
-        for held in (self.matrices, self.biases, self.adapters, self._vectors):
-            held.clear()
 
-    def _copy(self, array: NDArray[np.float32]) -> Tensor:
-        return torch.tensor(array, device=self._device)
+class Adapters:
+    """Room for every adapter slot beside each matrix, at addresses that a graph can keep."""
+
+    def __init__(self, device: Device, slots: int, rank: int) -> None:
+        self._device, self._slots, self._rank = device, slots, rank
+        self.owners = Slot(torch.arange(slots * rank, device=device.place) // rank)
+        self._rooms: list[tuple[Share, list[Slot]]] = []
+
+    def room(self, share: Share) -> list[Slot]:
+        """The `down` of all parts as one matrix, then the `up` of each."""
+        zeros, dtype, width = self._device.zeros, self._device.dtype, self._slots * self._rank
+        ups = [zeros((len(rows), width), dtype) for _, rows in share.parts()]
+        down = zeros((len(ups) * width, len(share.columns)), dtype)
+        self._rooms.append((share, room := [Slot(down), *map(Slot, ups)]))
+        return room
+
+    def close(self) -> None:
+        for _, room in self._rooms:
+            for slot in room:
+                slot.value = None
+
+    def fill(self, slot: int, adapter: Adapter | None) -> None:
+        own = slice(slot * self._rank, (slot + 1) * self._rank)
+        for share, room in self._rooms:
+            downs, *ups = (each.value for each in room)
+            for (part, rows), down, up in zip(
+                share.parts(), downs.chunk(len(ups)), ups, strict=True
+            ):
+                down[own], up[:, own] = 0, 0
+                if adapter and (pair := adapter.modules.get(part.module)):
+                    down[own][: len(pair.down)] = from_numpy(pair.down[:, share.columns])
+                    up[:, own][:, : len(pair.down)] = from_numpy(pair.up[rows])

@@ -1,0 +1,187 @@
+"""All that differs between the CPU and a GPU."""
+
+import math
+import mmap
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from warmturn.errors import ConfigError
+
+
+class Device:
+    """The CPU."""
+
+    gpu = False
+    """A GPU has flex attention and graphs, and runs its work after the call has returned."""
+
+    def __init__(self, place: torch.device, dtype: str) -> None:
+        self.place = place
+        self.dtype: torch.dtype = getattr(torch, self._usual_dtype() if dtype == "auto" else dtype)
+
+    def _usual_dtype(self) -> str:
+        return "bfloat16"
+
+    @property
+    def isa(self) -> str:
+        return torch.backends.cpu.get_cpu_capability().lower()
+
+    @property
+    def groups_products(self) -> bool:
+        """Whether a grouped product runs without asking the host for the groups' sizes."""
+        return False
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Around all work, since these settings are each thread's own."""
+        with torch.inference_mode():
+            yield
+
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Its pages are touched only as they are written."""
+        count = math.prod(shape)
+        if not count:
+            return torch.zeros(shape, dtype=dtype)
+        pages = mmap.mmap(-1, count * dtype.itemsize, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        return torch.frombuffer(pages, dtype=dtype).view(*shape)
+
+    def upload(self, tensor: Tensor, into: Tensor | None = None) -> Tensor:
+        """Does not wait for the device. The caller gives the tensor up."""
+        return tensor if into is None else into.copy_(tensor)
+
+    def download(self, tensor: Tensor) -> Callable[[], NDArray[Any]]:
+        """Starts a copy. The function waits for it, and for no work that was queued after it."""
+        return tensor.numpy
+
+    def release(self) -> None:
+        """Gives unused memory back to the system."""
+
+
+class Gpu(Device):
+    gpu = True
+
+    def __init__(self, place: torch.device, dtype: str) -> None:
+        super().__init__(place, dtype)
+        self._pool: Any = None
+        self._capture_stream: torch.cuda.Stream | None = None
+
+    def _usual_dtype(self) -> str:
+        return "bfloat16" if self._capability >= (8, 0) else "float16"
+
+    @property
+    def _capability(self) -> tuple[int, int]:
+        return torch.cuda.get_device_capability(self.place)
+
+    @property
+    def isa(self) -> str:
+        return "sm{}{}".format(*self._capability)
+
+    @property
+    def groups_products(self) -> bool:
+        return self.dtype == torch.bfloat16 and self._capability[0] in (9, 10)
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        try:
+            with torch.inference_mode(), torch.cuda.device(self.place):
+                yield
+        except torch.OutOfMemoryError as error:
+            raise ConfigError(
+                f"{self.place} has run out of memory. Lower gpu_memory_utilization, "
+                "kv_cache_tokens or max_num_batched_tokens, or use more GPUs.",
+                param="gpu_memory_utilization",
+            ) from error
+
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self.place)
+
+    def upload(self, tensor: Tensor, into: Tensor | None = None) -> Tensor:
+        pinned = tensor.pin_memory()  # torch keeps it until the copy is done.
+        if into is None:
+            return pinned.to(self.place, non_blocking=True)
+        return into.copy_(pinned, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> Callable[[], NDArray[Any]]:
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        pinned.copy_(tensor, non_blocking=True)
+        done = torch.cuda.current_stream(self.place).record_event()
+
+        def wait() -> NDArray[Any]:
+            done.synchronize()
+            return pinned.numpy()
+
+        return wait
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Records the kernels of `work` as a CUDA graph, and returns what replays them.
+
+        All graphs share one pool, so none may leave a result in memory that it allocated.
+        """
+        if self._capture_stream is None:
+            self._capture_stream = torch.cuda.Stream(self.place)  # type: ignore[no-untyped-call]
+            self._pool = torch.cuda.graph_pool_handle()
+        stream, graph = self._capture_stream, torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            work()  # Compiling, tuning and a stream's first workspace cannot be captured.
+        # NCCL's watchdog thread queries events meanwhile, which the default mode forbids.
+        with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
+            work()
+        return graph.replay
+
+    def memory(self) -> tuple[int, int]:
+        """The bytes that are free, and all of them."""
+        self.release()
+        return torch.cuda.mem_get_info(self.place)
+
+    def peak_of(self, work: Callable[[], None]) -> int:
+        """The most bytes that `work` holds at once and then gives back."""
+        self.release()
+        torch.cuda.reset_peak_memory_stats(self.place)
+        work()
+        self.release()
+        return torch.cuda.max_memory_reserved(self.place) - torch.cuda.memory_reserved(self.place)
+
+    def release(self) -> None:
+        torch.cuda.synchronize(self.place)
+        torch.cuda.empty_cache()
+
+
+def open_device(name: str, dtype: str, count: int = 1, offset: int = 0) -> Device:
+    """Number `offset` of the `count` devices that begin with the named one."""
+    gpus = torch.cuda.device_count()
+    if name == "auto":
+        name = "cuda" if gpus else "cpu"
+    present = ["cpu", *(["cuda"] if gpus else []), *(f"cuda:{index}" for index in range(gpus))]
+    if name not in present:
+        raise ConfigError(
+            f"PyTorch {torch.__version__} finds no device {name!r} that warmturn can use here: "
+            f"set device to {' or '.join(present)}.",
+            param="device",
+        )
+    if name == "cpu":
+        return Device(torch.device("cpu"), dtype)
+    first = int(name.partition(":")[2] or 0)
+    if first + count > gpus:
+        raise ConfigError(
+            f"{count} ranks need a GPU each from cuda:{first} on, but there are {gpus} in all. "
+            "Lower tensor_parallel_size or pipeline_parallel_size, or give a ray_address.",
+            param="device",
+        )
+    return Gpu(torch.device("cuda", first + offset), dtype)
+
+
+def short_name(dtype: torch.dtype) -> str:
+    return {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}[dtype]
+
+
+def from_numpy(array: NDArray[Any]) -> Tensor:
+    """A copy. numpy's bfloat16 is a type that torch does not know."""
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(np.array(array).view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(np.array(array))

@@ -1,0 +1,68 @@
+"""Starts ranks as processes on this machine."""
+
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import Protocol
+
+from warmturn.backends.torch.parallel.layout import Rank
+
+
+class Launcher(Protocol):
+    host: str  # The address at which the ranks reach the engine.
+    own_device: str | None  # The one that has been set aside for the engine's own rank.
+
+    def start(self, own: Rank, others: Sequence[Rank]) -> list[socket.socket]:
+        """A line to each of the others, at whose far end `worker.serve` runs."""
+
+    def fate(self, rank: Rank) -> str:
+        """What became of a rank whose line has ended, to follow its name in a sentence."""
+
+    def kill(self) -> None:
+        """From any thread. It does not wait."""
+
+    def close(self) -> None: ...
+
+
+class Processes:
+    host = "127.0.0.1"
+    own_device: str | None = None
+
+    def __init__(self) -> None:
+        self._processes: dict[Rank, subprocess.Popen[bytes]] = {}
+
+    def start(self, own: Rank, others: Sequence[Rank]) -> list[socket.socket]:
+        lines = []
+        for rank in others:
+            near, far = socket.socketpair()
+            with far:
+                self._processes[rank] = subprocess.Popen(
+                    [sys.executable, "-Pm", f"{__package__}.worker", str(far.fileno()), rank.name],
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    pass_fds=[far.fileno()],
+                    process_group=0,  # Ctrl-C is for the engine, which then ends its ranks.
+                )
+            lines.append(near)
+        return lines
+
+    def fate(self, rank: Rank) -> str:
+        process = self._processes[rank]
+        try:
+            code = process.wait(0.2)
+        except subprocess.TimeoutExpired:
+            return f"(pid {process.pid}) has closed its connection"
+        how = (
+            f"was ended by {signal.strsignal(-code)!r}" if code < 0 else f"exited with code {code}"
+        )
+        return f"(pid {process.pid}) {how}"
+
+    def kill(self) -> None:
+        for process in self._processes.values():
+            process.kill()
+
+    def close(self) -> None:
+        for process in self._processes.values():
+            process.wait()

@@ -1,0 +1,206 @@
+"""The other ranks, as the engine sees them: it gives them orders, and notices when one is lost."""
+
+import logging
+import os
+import select
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from queue import SimpleQueue
+from typing import Any
+
+import msgspec
+from torch import distributed
+
+from warmturn.backends.settings import BackendSettings
+from warmturn.backends.torch.device import Device, open_device
+from warmturn.backends.torch.parallel import channel
+from warmturn.backends.torch.parallel.channel import Channel, News, Order, Start
+from warmturn.backends.torch.parallel.groups import Peers
+from warmturn.backends.torch.parallel.launch import Launcher, Processes
+from warmturn.backends.torch.parallel.layout import Rank
+from warmturn.errors import ConfigError, EngineError, WarmturnError
+
+log = logging.getLogger("warmturn.engine")
+
+SILENT_BEATS = 10
+"""A rank that misses so many heartbeats in a row is lost."""
+_ECHO_S = 0.5  # A rank's error may only echo the death of another, which is then about to be heard.
+_abandoned: list[Peers] = []  # Freeing a gloo group would wait for its collective to time out.
+
+
+@dataclass
+class _Other:
+    rank: Rank
+    line: Channel
+    answers: SimpleQueue[msgspec.Raw | None] = field(default_factory=SimpleQueue)
+
+
+class Ranks:
+    def __init__(self, own: Rank, others: Sequence[Rank]) -> None:
+        self._own, self._layout = own, others
+        self._others: list[_Other] = []
+        self._listeners: list[threading.Thread] = []
+        self._launcher: Launcher | None = None
+        self._peers = Peers()
+        self._store: distributed.TCPStore | None = None
+        self._lock, self._ended = threading.Lock(), threading.Event()
+        self._failure: WarmturnError | None = None
+        self._on_failure: Callable[[Exception], None] | None = None
+        self._strict = False
+
+    def start(self, settings: BackendSettings, device: Device) -> Device:
+        """Returns when every rank has found the model. Under Ray this one may get another GPU."""
+        if (source := settings.source) is None:
+            raise ValueError("Other ranks need the model's source.")
+        fingerprint = None
+        if settings.ray_address:
+            from warmturn.backends.torch.parallel.actors import Actors
+
+            self._launcher = Actors(settings.ray_address, settings.threads, device.gpu)
+            fingerprint = source.open().fingerprint()
+            if os.path.exists(source.name):
+                source = replace(source, name=os.path.abspath(source.name))
+        else:
+            self._launcher = Processes()
+        connections = self._launcher.start(self._own, self._layout)
+        self._others = [
+            _Other(r, Channel(c)) for r, c in zip(self._layout, connections, strict=True)
+        ]
+        host = self._launcher.host
+        with socket.create_server((host, 0)) as server:  # The store itself would listen everywhere.
+            port, patience = server.getsockname()[1], timedelta(minutes=2)
+            self._store = distributed.TCPStore(
+                host, port, None, True, patience, False, master_listen_fd=server.detach()
+            )
+        dtype: Any = str(device.dtype).removeprefix("torch.")
+        name = device.place.type if settings.ray_address else settings.device
+        shared = replace(settings, source=source, device=name, dtype=dtype, on_load=None)
+        for other in self._others:
+            self._listeners.append(threading.Thread(target=self._listen, args=[other], daemon=True))
+            self._listeners[-1].start()
+            self._send(other, channel.encode(Start(other.rank, shared, (host, port), fingerprint)))
+        for other in self._others:
+            self._answer(other)
+        return open_device(own, dtype) if (own := self._launcher.own_device) else device
+
+    def connect(self, device: Device) -> Peers:
+        assert self._launcher and self._store
+        for other in self._others:
+            self._send(other, channel.encode(Order("connect", [], False)))
+        self._peers.connect(self._store, self._launcher.host, self._own, device, self.check)
+        return self._peers
+
+    def expect_heartbeats(self) -> None:
+        """Until now a rank may have been importing or compiling, and had no time for them."""
+        self._strict = True
+
+    def watch(self, on_failure: Callable[[Exception], None]) -> None:
+        with self._lock:
+            self._on_failure, failure = on_failure, self._failure
+        if failure:
+            on_failure(failure)
+
+    def tell(self, method: Callable[..., Any], arguments: Sequence[Any], last_stage: bool) -> None:
+        self._order([o for o in self._others if o.rank.is_last == last_stage], method, arguments)
+
+    def ask(self, method: Callable[..., Any], arguments: Sequence[Any]) -> None:
+        self._order(self._others, method, arguments, answered=True)
+
+    def answers(self, method: Callable[..., Any]) -> list[Any]:
+        return [channel.decode(self._answer(o), channel.types_of(method)[-1]) for o in self._others]
+
+    def check(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def blame(self, error: Exception) -> None:
+        """If this rank's error came of losing another, raises one that names it."""
+        if self._others and self._ended.wait(4 * _ECHO_S) and self._failure:
+            raise self._failure from error
+
+    def close(self) -> None:
+        self._end(None)
+        for listener in self._listeners:
+            listener.join()
+        if self._launcher:
+            self._launcher.close()
+        for other in self._others:
+            other.line.close()
+        if self._failure:
+            _abandoned.append(self._peers)
+        self._others, self._launcher, self._store, self._peers = [], None, None, Peers()
+
+    def _order(
+        self,
+        others: Sequence[_Other],
+        method: Callable[..., Any],
+        arguments: Sequence[Any],
+        answered: bool = False,
+    ) -> None:
+        if others:
+            order = Order(method.__name__, list(map(channel.encode, arguments)), answered)
+            data = channel.encode(order)
+            for other in others:
+                self._send(other, data)
+
+    def _send(self, other: _Other, data: msgspec.Raw) -> None:
+        try:
+            other.line.send(data)
+        except OSError as error:
+            self.blame(error)
+            raise
+
+    def _answer(self, other: _Other) -> msgspec.Raw:
+        self.check()
+        if (answer := other.answers.get()) is None:
+            raise self._failure or EngineError("The engine has been closed.")
+        return answer
+
+    def _listen(self, other: _Other) -> None:
+        name, poll = other.rank.name, select.poll()
+        poll.register(other.line, select.POLLIN)
+
+        def wait() -> None:
+            missed = 0  # Counted, not timed: this process too may have been stopped for a while.
+            while not poll.poll(1000 * channel.HEARTBEAT_S):
+                if (missed := missed + self._strict) >= SILENT_BEATS:
+                    raise TimeoutError
+
+        try:
+            while True:
+                news = other.line.receive(News, wait)
+                if news.kind == "answer":
+                    other.answers.put(news.value)
+                elif news.kind == "refusal":
+                    self._end(ConfigError(f"Rank {name}: {channel.decode(news.value, str)}"))
+                elif news.kind == "error" and not self._ended.wait(_ECHO_S):
+                    error, trace = channel.decode(news.value, list[str])
+                    log.error("Rank %s failed:\n%s", name, trace)
+                    self._end(EngineError(f"Rank {name} failed with {error:.500}"))
+        except TimeoutError:
+            seconds = SILENT_BEATS * channel.HEARTBEAT_S
+            self._end(EngineError(f"Rank {name} has not answered for {seconds:.0f} s"))
+        except (EOFError, OSError):
+            if self._launcher and not self._ended.is_set():
+                self._end(EngineError(f"Rank {name} {self._launcher.fate(other.rank)}"))
+
+    def _end(self, failure: WarmturnError | None) -> None:
+        """One lost rank ends them all. Only the first cause counts."""
+        with self._lock:
+            if self._ended.is_set():
+                return
+            self._failure, on_failure = failure, self._on_failure
+            self._ended.set()
+        for other in self._others:
+            other.line.hang_up()
+            other.answers.put(None)
+        if self._launcher:
+            self._launcher.kill()
+        with suppress(RuntimeError):
+            self._peers.abort()
+        if failure and on_failure:
+            on_failure(failure)

@@ -1,0 +1,94 @@
+"""A rank in a process of its own. It ends the moment that its line to the engine does."""
+
+import os
+import socket
+import sys
+import threading
+import time
+import traceback
+from datetime import timedelta
+from queue import SimpleQueue
+from typing import Any, Literal, NoReturn
+
+import torch
+from torch import distributed
+
+from warmturn.backends.torch.device import open_device
+from warmturn.backends.torch.parallel import channel
+from warmturn.backends.torch.parallel.channel import Channel, News, Order, Start
+from warmturn.backends.torch.parallel.groups import Peers
+from warmturn.backends.torch.stage import Stage
+from warmturn.errors import ConfigError, InputError
+
+JOIN_TIMEOUT = timedelta(minutes=2)
+
+
+def serve(connection: socket.socket) -> NoReturn:
+    host = "127.0.0.1" if connection.family == socket.AF_UNIX else connection.getsockname()[0]
+    line, inbox = Channel(connection), SimpleQueue[Any]()
+
+    def report(kind: Literal["beat", "answer", "refusal", "error"], value: object = None) -> None:
+        line.send(channel.encode(News(kind, channel.encode(value))))
+
+    def listen() -> None:
+        try:
+            while True:
+                inbox.put(line.receive(Start | Order))
+        except (EOFError, OSError):
+            os._exit(0)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+
+    def beat() -> None:
+        try:
+            while True:
+                report("beat")
+                time.sleep(channel.HEARTBEAT_S)
+        finally:
+            os._exit(0)
+
+    for task in (listen, beat):
+        threading.Thread(target=task, daemon=True).start()
+    try:
+        _work(inbox, host, lambda value: report("answer", value))
+    except InputError as error:
+        report("refusal", str(error))
+    except Exception as error:
+        report("error", [f"{type(error).__name__}: {error}", traceback.format_exc()])
+    while True:  # Were it to leave now, its peers' errors might reach the engine before its own.
+        time.sleep(60)
+
+
+def _work(inbox: SimpleQueue[Any], host: str, answer: Any) -> None:
+    start: Start = inbox.get()
+    rank, settings = start.rank, start.settings
+    torch.set_num_threads(settings.threads)
+    local = (1, 0) if settings.ray_address else (rank.stages * rank.shards, rank.index)
+    device = open_device(settings.device, settings.dtype, *local)
+    assert settings.source is not None
+    checkpoint = settings.source.open()
+    checkpoint.download()
+    if start.fingerprint and start.fingerprint != checkpoint.fingerprint():
+        raise ConfigError(
+            f"{settings.source.name} has other weights on {socket.gethostname()} than on the "
+            "engine's machine. Copy them again, or name a revision."
+        )
+    model = settings.source.build(checkpoint)
+    answer(None)
+    inbox.get()  # All ranks are ready.
+    with device.working():
+        peers = Peers()
+        store = distributed.TCPStore(*start.store, timeout=JOIN_TIMEOUT)
+        peers.connect(store, host, rank, device, lambda: None)
+        stage = Stage(model, settings, rank, device, peers)
+        while True:
+            order: Order = inbox.get()
+            method = getattr(Stage, order.method)
+            result = method(stage, *map(channel.decode, order.arguments, channel.types_of(method)))
+            if order.answered:
+                answer(result)
+
+
+if __name__ == "__main__":
+    serve(socket.socket(fileno=int(sys.argv[1])))

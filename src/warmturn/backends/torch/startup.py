@@ -1,0 +1,61 @@
+"""What a start finds out that the next one need not: the memory profile and the compiled code."""
+
+from pathlib import Path
+
+import msgspec
+
+from warmturn.errors import ConfigError
+
+VERSION = 1
+GRAPH_BYTES = 1 << 30
+"""Left for the CUDA graphs, their buffers and what the driver takes besides."""
+_GRAIN = 1 << 28  # Attention is compiled for one size of cache, so small changes must not count.
+
+
+class Kept(msgspec.Struct):
+    """Of one rank."""
+
+    working_bytes: int | None  # The most that a step holds. None on the CPU.
+    files: dict[str, bytes]
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+class _Startup(_Versioned):
+    ranks: dict[str, Kept]
+
+
+def write_startup(folder: Path, role: str, ranks: dict[str, Kept]) -> None:
+    with _path(folder, role).open("xb") as file:
+        file.write(msgspec.msgpack.encode(_Startup(VERSION, ranks)))
+
+
+def read_startup(folder: Path, role: str) -> dict[str, Kept]:
+    """Nothing, if nothing was kept for the role."""
+    if not (path := _path(folder, role)).exists():
+        return {}
+    data = path.read_bytes()
+    try:
+        if (version := msgspec.msgpack.decode(data, type=_Versioned).version) > VERSION:
+            raise ConfigError(
+                f"{path} has version {version} of its format, and this warmturn reads up to "
+                f"version {VERSION}. Upgrade warmturn."
+            )
+        return msgspec.msgpack.decode(data, type=_Startup).ranks
+    except msgspec.DecodeError as error:
+        raise ConfigError(f"{path} is damaged ({error}). Make the snapshot again.") from None
+
+
+def _path(folder: Path, role: str) -> Path:
+    return folder / f"torch-{role}.msgpack"
+
+
+def cache_bytes(free: int, total: int, free_at_start: int, share: float, later: int) -> int:
+    """What one GPU has for blocks, if the rank is still to take `later` bytes for other things.
+
+    The share is the engine's own: what others hold counts only if it leaves less than that.
+    """
+    allowed = min(free, int(total * share) - (free_at_start - free))
+    return max(0, allowed - later - GRAPH_BYTES) // _GRAIN * _GRAIN
