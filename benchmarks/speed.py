@@ -1,6 +1,6 @@
 """Tokens per second of warmturn and llama.cpp, measured in alternation.
 
-python benchmarks/kernels.py LLAMA_DIR --size 135M 360M 1.7B
+python benchmarks/speed.py LLAMA_DIR --size 135M 360M 1.7B
 """
 
 import argparse
