@@ -40,15 +40,17 @@ inline int64_t multiply_at_peak(Format format, int rounds) {
   int64_t products = 0;
   with_format(format, [&](auto tag) {
     Words sums[12] = {}, w = Words(splat(0.5f)), x = w;
+    int64_t made = 0;
     obscure(w);
     for (int round = 0; round < rounds; ++round) {
       WT_UNROLL for (int i = 0; i < 12; ++i) {
         obscure(x);
-        products += add_peak_product<decltype(tag)::value>(sums[i], w, x);
+        made += add_peak_product<decltype(tag)::value>(sums[i], w, x);
       }
     }
     WT_UNROLL for (int i = 0; i < 12; ++i)
       obscure(sums[i]);
+    products = made;
   });
   return products;
 }
