@@ -60,7 +60,7 @@ class BaseLLM:
         self._close = weakref.finalize(self, self._engine.close)
         self._requests = RequestMaker(info)
         self._adapters = Adapters(self._engine, self.options, info.modules)
-        self.kv = WarmCache(self._engine, self._requests, self._adapters, info.numerics_id)
+        self.kv = WarmCache(self._engine, self._requests, self._adapters, info)
         self._window = max(256, 4 * self.options.max_num_seqs)
         self.text = info.text
         self.vocab_size = info.vocab_size

@@ -18,6 +18,7 @@ from warmturn.checkpoints.adapter import Adapter
 from warmturn.core.addresses import Address
 from warmturn.engine import cargo, messages
 from warmturn.engine.intake import BATCH_BYTES, Intake
+from warmturn.engine.startup import ModelInfo
 from warmturn.engine.thread import Engine
 from warmturn.errors import InputError, WarmturnError
 from warmturn.kv.dump import Recipe, read_dump, recipes, write_dump
@@ -38,13 +39,14 @@ class Loaded:
 
 class WarmCache:
     def __init__(
-        self, engine: Engine, requests: RequestMaker, adapters: Adapters, numerics_id: str
+        self, engine: Engine, requests: RequestMaker, adapters: Adapters, info: ModelInfo
     ) -> None:
         self.engine = engine
+        self.bytes_per_token = info.kv_bytes_per_token
         self.is_sleeping = False
         self._requests = requests
         self._adapters = adapters
-        self._numerics_id = numerics_id
+        self._numerics_id = info.numerics_id
         self._bed = threading.Lock()
         self._spill: BinaryIO | None = None
 

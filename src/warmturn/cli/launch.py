@@ -12,6 +12,7 @@ import urllib.error
 import urllib.request
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
@@ -21,7 +22,9 @@ from warmturn.cli.agents import AGENTS, Agent, Endpoint
 from warmturn.cli.serve import environment_keys, environment_port
 from warmturn.cli.shared import DEFAULT_ENGINE, DEFAULT_MODEL, EngineFlags, loading, stderr
 from warmturn.engine.options import EngineOptions
-from warmturn.errors import InputError, WarmturnError
+from warmturn.errors import ConfigError, InputError, WarmturnError
+from warmturn.kv.disk import private_folder
+from warmturn.kv.secret import user_folder
 from warmturn.server.logs import log_to
 from warmturn.server.options import KEY_VARIABLE, ServerOptions
 from warmturn.server.server import Server
@@ -123,13 +126,31 @@ def _started(model: str, engine: EngineOptions) -> Iterator[Endpoint]:
     state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
     path = state / "warmturn" / "launch.log"
     path.parent.mkdir(parents=True, exist_ok=True)
+    engine = _with_disk_tier(engine)
     with loading(engine) as keywords:
         llm = AsyncLLM(model, **keywords)
     with llm, path.open("a") as log, Server(options) as server:
         log_to(log)
         server.serve(llm)
         stderr.print(f"Serving {model} at {server.url} for this run. Its log is {path}.")
+        if engine.kv_cache_dir:
+            stderr.print(
+                f"Conversations stay warm between runs in {engine.kv_cache_dir}, "
+                f"which holds up to {engine.kv_cache_dir_mb:,} MiB."
+            )
         yield Endpoint(server.url, model, llm.max_model_len, key)
+
+
+def _with_disk_tier(engine: EngineOptions) -> EngineOptions:
+    if engine.kv_cache_dir or not engine.enable_prefix_caching:
+        return engine
+    folder = str(user_folder() / "kv")
+    try:
+        private_folder(folder)
+    except ConfigError as error:
+        stderr.print(f"warning: conversations will not be kept on disk. {error}")
+        return engine
+    return replace(engine, kv_cache_dir=folder)
 
 
 def _run(agent: Agent, program: str, arguments: Sequence[str], to: Endpoint) -> int:

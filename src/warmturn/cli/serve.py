@@ -15,6 +15,7 @@ from cyclopts import Group, Parameter
 from warmturn.api.async_llm import AsyncLLM
 from warmturn.cli.shared import DEFAULT_ENGINE, DEFAULT_MODEL, EngineFlags, loading, stderr
 from warmturn.errors import ConfigError
+from warmturn.kv.secret import cluster_secret
 from warmturn.server.logs import log_to
 from warmturn.server.options import KEY_VARIABLE, ServerOptions
 from warmturn.server.server import DEFAULT_PORT, Server
@@ -31,7 +32,6 @@ class _Terminated(BaseException):
 def serve(
     model: str = DEFAULT_MODEL,
     *,
-    role: Literal["both", "prefill", "decode"] = "both",
     chat_template: str | None = None,
     log_level: Literal["info", "warning", "error"] = "info",
     options: ServerFlags = DEFAULT_SERVER,
@@ -43,15 +43,15 @@ def serve(
     ----------
     model
         A hub name, a folder or a GGUF file.
-    role
-        The part of each request that this server computes. This version has only both.
     chat_template
         Replaces the model's: a Jinja file, or the name of another of its own.
     log_level
         info logs each request; warning only those that are refused.
     """
-    if role != "both":
-        raise ConfigError(f"--role {role} is not available in this version. Leave it out.")
+    if options.role != "both":
+        cluster_secret()
+        if not engine.enable_prefix_caching:
+            raise ConfigError(f"--role {options.role} needs the prefix cache. Leave it on.")
     options = replace(
         options,
         port=environment_port() if options.port is None else options.port,

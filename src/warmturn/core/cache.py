@@ -79,14 +79,17 @@ class Cache:
             given=token_ids(tokens.piece(position, position + context)),
         )
 
-    def evict(self, tokens: TokenSequence, root: bytes = b"") -> int:
-        """Frees a sequence from its end back to where another needs it. Returns the tokens lost."""
+    def evict(self, tokens: TokenSequence, root: bytes = b"", keep: int = 0) -> int:
+        """Frees a sequence from its end back to `keep`, or to where another needs it.
+
+        Returns the tokens lost.
+        """
         chain = Chain(tokens, root, self.block_size)
         before = self.lookup(chain, len(tokens))[0]
         end, rest = divmod(len(tokens), self.block_size)
         if rest == 0 and self._is_continued(chain.key(end)):
             return 0
-        for index in range((len(tokens) - 1) // self.block_size, -1, -1):
+        for index in range((len(tokens) - 1) // self.block_size, (keep - 1) // self.block_size, -1):
             parent, piece = chain.key(index), chain.piece(index, len(tokens))
             for pool in self.pools:
                 while (

@@ -99,6 +99,7 @@ class CachedLength(Query, frozen=True):
 class Evict(Query, frozen=True):
     token_ids: list[int]
     root: bytes
+    keep: int = 0  # So many tokens are spared.
 
 
 class DropAdapter(Struct, frozen=True):

@@ -13,6 +13,7 @@ from warmturn.backends.base import Backend, Footprint
 from warmturn.backends.identity import Role
 from warmturn.backends.settings import BackendSettings
 from warmturn.checkpoints import Checkpoint, open_checkpoint
+from warmturn.core.state import BLOCK_SIZE, FullAttention
 from warmturn.engine import machine
 from warmturn.engine.cargo import Cargo
 from warmturn.engine.generation import Context
@@ -45,6 +46,7 @@ class ModelInfo:
     vocab_size: int
     max_model_len: int
     footprint: Footprint
+    kv_bytes_per_token: int  # Of the groups that grow with a sequence.
     threads: int
     numerics: dict[str, str]
     numerics_id: str
@@ -118,6 +120,7 @@ def load(
         vocab_size=model.vocab_size,
         max_model_len=sizes.max_model_len,
         footprint=backend.footprint,
+        kv_bytes_per_token=_bytes_per_token(model, backend.footprint),
         threads=settings.threads,
         numerics=numerics,
         numerics_id=_hash([numerics, checkpoint.config]),
@@ -159,6 +162,11 @@ def _reload(
         backend.close()
         raise
     return backend
+
+
+def _bytes_per_token(model: Model, footprint: Footprint) -> int:
+    sizes = zip(model.groups, footprint.block_bytes, strict=True)
+    return sum(size for kind, size in sizes if isinstance(kind, FullAttention)) // BLOCK_SIZE
 
 
 def _tier(options: EngineOptions, context: Context, info: ModelInfo) -> DiskTier | None:

@@ -153,8 +153,8 @@ class Stepper:
         match query:
             case messages.CachedLength(_, token_ids, root):
                 return cache.resident(core.TokenArray(token_ids), root)
-            case messages.Evict(_, token_ids, root):
-                return cache.evict(core.TokenArray(token_ids), root)
+            case messages.Evict(_, token_ids, root, keep):
+                return cache.evict(core.TokenArray(token_ids), root, keep)
             case messages.Identify():
                 return self._identify()
             case messages.FlushCache():

@@ -24,6 +24,7 @@ class Orders(Struct, frozen=True, kw_only=True, omit_defaults=True):
     keep: bool = True  # Otherwise the sequence is evicted when its reply ends.
     session: Label | None = None  # What `Holdings` lists the turn under.
     note: Note | None = None  # The router's own, given back in `Holdings`.
+    after: Label | None = None  # A `Report.digest`: that turn's tokens go before the prompt.
     seed: int | None = None  # For a request that has none.
     reply: Label | None = None  # Every id in the reply follows from it.
     created: Count | None = None  # The reply's timestamp.
@@ -45,6 +46,7 @@ class Report(Struct, kw_only=True):
     kv_fallbacks: int = 0
     kv_fallback: str | None = None
     prefill_s: float = 0.0  # On the prefill worker, its queue included.
+    digest: str | None = None  # Of the prompt and the reply, if the turn has a session.
     prompt_ids: list[int] | None = None  # These two are of the first prompt and choice.
     output_ids: list[int] | None = None
 
@@ -93,6 +95,6 @@ class Holdings(Struct, kw_only=True):
     prefill_tokens_per_s: float | None
     transfer_bytes_per_s: float | None
     open_requests: int
-    leases: int  # Sets of blocks that transfers hold.
+    leases: int  # Transfers that are open, in either direction.
     totals: dict[str, int]
     conversations: list[Conversation]  # Least recently used first.

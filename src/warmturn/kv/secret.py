@@ -6,6 +6,7 @@ import secrets
 import stat
 import tempfile
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 from warmturn.errors import ConfigError
@@ -39,11 +40,32 @@ def cluster_secret() -> str:
 
 def cluster_pass() -> str:
     """What a router shows to a worker. The secret itself is never sent."""
-    return proof(cluster_secret(), b"orders").hex()
+    return Keys().cluster_pass
 
 
-def proof(secret: str, message: bytes) -> bytes:
-    return hmac.digest(secret.encode(errors="surrogateescape"), message, "sha256")
+class Keys:
+    """What follows from the secret, which is read when first needed."""
+
+    @cached_property
+    def cluster_pass(self) -> str:
+        return self._derive(b"orders").hex()
+
+    @property
+    def for_fetches(self) -> bytes:
+        return self._derive(b"fetch")
+
+    def for_reply(self, nonce: bytes) -> bytes:
+        return self._derive(b"reply " + nonce)
+
+    def admit(self, shown: str) -> bool:
+        return hmac.compare_digest(shown.encode(errors="replace"), self.cluster_pass.encode())
+
+    @cached_property
+    def _secret(self) -> bytes:
+        return cluster_secret().encode(errors="surrogateescape")
+
+    def _derive(self, purpose: bytes) -> bytes:
+        return hmac.digest(self._secret, purpose, "sha256")
 
 
 def user_folder() -> Path:

@@ -9,13 +9,18 @@ from functools import partial
 from aiohttp import web
 
 from warmturn.errors import WarmturnError
+from warmturn.kv.orders import ORDERS_HEADER, PASS_HEADER, Orders
+from warmturn.kv.secret import SECRET_VARIABLE, Keys
+from warmturn.server import body
 from warmturn.server.errors import ApiError
 from warmturn.server.exchange import Exchange, Route
 from warmturn.server.guards import Guards
 from warmturn.server.logs import log, log_fault
+from warmturn.server.marks import MarkedWriter
 from warmturn.server.options import MAX_LABEL_LENGTH, ServerOptions
 from warmturn.server.protocols import (
     chat,
+    cluster,
     completions,
     messages,
     openai,
@@ -23,9 +28,11 @@ from warmturn.server.protocols import (
     responses,
     sglang,
     sglang_control,
+    sleep,
 )
-from warmturn.server.request import Caller
+from warmturn.server.request import Caller, Stamps
 from warmturn.server.service import Service
+from warmturn.server.worker import Probed
 
 _REQUEST_ID = re.compile(rf"[!-~]{{1,{MAX_LABEL_LENGTH}}}")
 _CONVERSATION_HEADERS = (
@@ -45,6 +52,7 @@ class App:
         """A router gives `routes` of its own."""
         self.options = options
         self.service: Service | None = None
+        self.keys = Keys()
         self._guards = Guards(options, on_loopback)
         self._routes = routes or [
             *chat.ROUTES,
@@ -54,6 +62,8 @@ class App:
             *sglang.ROUTES,
             *sglang_control.ROUTES,
             *operations.ROUTES,
+            *cluster.ROUTES,
+            *sleep.ROUTES,
         ]
 
     def build(self) -> web.Application:
@@ -76,6 +86,8 @@ class App:
                 return _preflight(exchange)
             self._authorize(route, exchange)
             return await route.handler(exchange)
+        except Probed as probed:
+            return exchange.json(probed.report)
         except Exception as error:
             return self._refuse(exchange, error)
 
@@ -97,7 +109,10 @@ class App:
         return Exchange(http, caller, dialect, self.options, self.service, headers)
 
     def _authorize(self, route: Route, exchange: Exchange) -> None:
-        if route.access != "public":
+        headers = exchange.http.headers
+        if route.access == "cluster" or (route.access == "key" and ORDERS_HEADER in headers):
+            self._take_orders(exchange)
+        if route.access not in ("public", "cluster"):
             tenant, credential = self._guards.identify(exchange.http.headers)
             exchange.caller = replace(exchange.caller, tenant=tenant, credential=credential)
         if route.access == "admin" and not self.options.enable_admin:
@@ -107,6 +122,20 @@ class App:
                 "To turn it on, start the server with --enable-admin.",
                 "admin_disabled",
             )
+
+    def _take_orders(self, exchange: Exchange) -> None:
+        headers = exchange.http.headers
+        if PASS_HEADER not in headers or not self.keys.admit(headers[PASS_HEADER]):
+            raise ApiError(
+                403,
+                "The cluster secret is missing or wrong. "
+                f"Set ${SECRET_VARIABLE} to one value for the router and every worker.",
+                "invalid_cluster_secret",
+            )
+        if ORDERS_HEADER in headers:
+            orders = body.parse(headers[ORDERS_HEADER].encode(errors="replace"), Orders)
+            exchange.caller = replace(exchange.caller, orders=orders, stamps=Stamps(orders))
+            exchange.wrap = partial(MarkedWriter, orders, exchange.headers)
 
     def _refuse(self, exchange: Exchange, cause: Exception) -> web.Response:
         caller = exchange.caller

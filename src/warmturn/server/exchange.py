@@ -3,15 +3,17 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
+from msgspec import Struct
 from msgspec.json import encode
 
 from warmturn.engine.messages import Delta
 from warmturn.errors import InputError, WarmturnError
+from warmturn.kv.orders import Earlier
 from warmturn.server import body, options
 from warmturn.server.errors import ApiError, unavailable
 from warmturn.server.generation import Batch, Generation
@@ -95,7 +97,11 @@ class Route:
     path: str
     handler: Callable[["Exchange"], Awaitable[web.StreamResponse]]
     dialect: Dialect
-    access: Literal["public", "key", "admin"] = "key"
+    access: Literal["public", "key", "admin", "cluster"] = "key"
+
+
+class _FromRouter(Struct):
+    warmturn: Earlier = Earlier()
 
 
 @dataclass
@@ -106,6 +112,7 @@ class Exchange:
     options: ServerOptions
     loaded: Service | None
     headers: dict[str, str]  # For the response.
+    wrap: Callable[[Writer], Writer] | None = None
 
     @property
     def service(self) -> Service:
@@ -119,9 +126,15 @@ class Exchange:
         return "placeholder" if asked else self.options.images
 
     async def read(self, kind: type[T]) -> T:
+        content = await self.read_bytes() or b"{}"
+        if self.caller.orders is not None and b'"warmturn"' in content:
+            self.caller = replace(self.caller, earlier=body.parse(content, _FromRouter).warmturn)
+        return body.parse(content, kind)
+
+    async def read_bytes(self) -> bytes:
         try:
             async with asyncio.timeout(options.STALL_TIMEOUT_S):
-                content = await self.http.read()
+                return await self.http.read()
         except web.HTTPRequestEntityTooLarge:
             raise ApiError(
                 413,
@@ -133,7 +146,6 @@ class Exchange:
             raise ApiError(408, "The request body did not arrive in time.") from None
         except (web.RequestPayloadError, HttpProcessingError):
             raise InputError("The request body is cut short or wrongly encoded.") from None
-        return body.parse(content or b"{}", kind)
 
     def json(self, payload: Any, status: int = 200) -> web.Response:
         return self.content(encode(payload), "application/json", status)
@@ -147,6 +159,7 @@ class Exchange:
 
     async def answer(self, writer: Writer) -> web.StreamResponse:
         """Runs the generations to their end. However this returns, they have been freed."""
+        writer = self.wrap(writer) if self.wrap else writer
         with Batch(writer.generations) as batch:
             if writer.generations[0].request.stream:
                 return await self._stream(batch, writer)

@@ -1,16 +1,31 @@
 """The one event stream that every wire protocol is written from."""
 
 import asyncio
-import secrets
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from warmturn.api.stream import Stream
 from warmturn.engine.messages import Delta, Finish
 from warmturn.server.errors import ApiError
 from warmturn.server.request import Request
+
+
+@dataclass(eq=False)
+class Transfer:
+    """What came from another worker for one request."""
+
+    blocks: int = 0
+    bytes: int = 0
+    seconds: float = 0.0
+    prefill_s: float = 0.0
+    tokens: int = 0  # That should now be cached.
+    most_cached: int | None = None  # Beyond this, another worker computed them for this request.
+    fallback: str | None = None
+    digest: str | None = None
+    cancel: Callable[[], object] | None = None
 
 
 class Generation:
@@ -22,6 +37,7 @@ class Generation:
         model: str,
         prompt_ids: list[int],
         stream: Stream,
+        transfer: Transfer,
         arrived: float,
         on_end: Callable[["Generation"], None],
     ) -> None:
@@ -29,6 +45,7 @@ class Generation:
         self.model = model
         self.prompt_ids = prompt_ids
         self.stream = stream
+        self.transfer = transfer
         self.cached_tokens = 0
         self.output_tokens = 0
         self.output_ids: dict[int, list[int]] = defaultdict(list)
@@ -38,7 +55,6 @@ class Generation:
         self.first_token_at: float | None = None  # Known only when streaming.
         self.outcome: str | None = None  # stop, length, abort, disconnect or error, once ended.
         self.abort_error = ApiError(499, "The request was aborted.", "request_aborted")
-        self._call_ids: dict[tuple[int, int], str] = {}
         self._on_end = on_end
 
     @property
@@ -54,8 +70,7 @@ class Generation:
         return sum(finish.reasoning_tokens for finish in self.finishes.values())
 
     def call_id(self, choice: int, index: int) -> str:
-        fresh = self.request.call_id_prefix + secrets.token_hex(12)
-        return self._call_ids.setdefault((choice, index), fresh)
+        return self.request.call_id_prefix + self.request.caller.stamps.id_of((choice, index))[:24]
 
     async def next(self) -> Delta:
         """Safe to cancel. The request has ended, in every record, when its last delta returns."""
@@ -66,7 +81,12 @@ class Generation:
             raise
         if self.first_token_at is None and self.request.stream:
             self.first_token_at = time.monotonic()
-        self.cached_tokens = delta.cached_tokens
+        most = (
+            self.prompt_tokens if self.transfer.most_cached is None else self.transfer.most_cached
+        )
+        self.cached_tokens = delta.cached_tokens = min(
+            delta.cached_tokens, most, self.prompt_tokens
+        )
         self.output_tokens += len(delta.token_ids)
         self.output_ids[delta.choice] += delta.token_ids
         if delta.finish is not None:
@@ -78,13 +98,18 @@ class Generation:
     def abort(self, error: ApiError | None = None) -> None:
         """Ends the request from outside. Its reader gets deltas whose reason is `abort`."""
         self.abort_error = error or self.abort_error
-        self.stream.abort()
+        self._stop()
 
     def close(self, outcome: str = "disconnect") -> None:
         if self.outcome is None:
             self.outcome = outcome
-            self.stream.close()
+            self._stop()
             self._on_end(self)
+
+    def _stop(self) -> None:
+        self.stream.abort()
+        if self.transfer.cancel is not None:
+            self.transfer.cancel()
 
 
 class Batch:

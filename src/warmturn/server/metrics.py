@@ -22,6 +22,7 @@ _GAUGES = {
     "kv_cache_used_tokens": ("kv_used_tokens", "KV held by running requests."),
     "kv_cache_reusable_tokens": ("kv_cached_tokens", "KV kept for later turns."),
     "num_sessions": ("sessions", "Open sessions."),
+    "kv_disk_bytes": ("kv_disk_bytes", "Size of the disk tier."),
 }
 _COUNTERS = {
     "prefix_cache_queries": ("prompt_tokens", "Prompt tokens."),
@@ -33,6 +34,15 @@ _COUNTERS = {
     "spec_decode_num_futile_drafts": ("futile_drafts", "Drafts of which nothing was accepted."),
     "spec_decode_num_draft_tokens": ("draft_tokens", "Tokens guessed."),
     "spec_decode_num_accepted_tokens": ("accepted_tokens", "Guessed tokens that were right."),
+    "kv_received_blocks": ("kv_received_blocks", "Blocks that came from other workers."),
+    "kv_received_bytes": ("kv_received_bytes", "Their bytes."),
+    "kv_sent_blocks": ("kv_sent_blocks", "Blocks sent to other workers."),
+    "kv_sent_bytes": ("kv_sent_bytes", "Their bytes."),
+    "kv_fallbacks": ("kv_fallbacks", "Transfers that failed, and were computed here."),
+    "kv_disk_written_blocks": ("kv_disk_written_blocks", "Blocks written to the disk tier."),
+    "kv_disk_read_blocks": ("kv_disk_read_blocks", "Blocks read from it."),
+    "kv_disk_errors": ("kv_disk_errors", "Damaged files, and turns that could not be written."),
+    "resumed_replies": ("resumed_replies", "Replies taken over from another worker."),
     "warmed_tokens": ("warmed_tokens", "Tokens computed in idle time for next turns."),
 }
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from warmturn.errors import ConfigError
+from warmturn.kv.orders import Role
 
 KEY_VARIABLE = "WARMTURN_API_KEY"
 
@@ -35,6 +36,8 @@ class ServerOptions:
         The address to listen on.
     port
         The port to listen on; 0 takes a free one. By default $PORT, or else 8000.
+    role
+        What a router should use this worker for. It can still do either part when told to.
     api_key
         A key that clients must send. Repeat it for several, which then share nothing.
         By default $WARMTURN_API_KEY.
@@ -44,6 +47,8 @@ class ServerOptions:
         What to do with an image, or another attachment that a text model cannot read.
     enable_admin
         Turn on the routes that flush the cache and load adapters from this machine's files.
+    enable_sleep_mode
+        Turn on /sleep and /wake_up, which give the model's memory back and take it again.
     explain_misses
         Keep recent prompts in memory, and say where a turn parted from the closest one.
     idle_warming
@@ -64,6 +69,8 @@ class ServerOptions:
         The most responses kept for previous_response_id. The least recently used goes first.
     drain_timeout
         Seconds that open requests get to finish after SIGTERM.
+    kv_transfer_timeout
+        Seconds of silence after which a peer's blocks are computed here instead.
     stream_interval
         The most seconds that a busy server holds a stream's tokens, to send several at once.
     incremental_streaming_output
@@ -74,10 +81,12 @@ class ServerOptions:
 
     host: str = "127.0.0.1"
     port: int | None = None
+    role: Role = "both"
     api_key: tuple[str, ...] = field(default=(), repr=False)
     served_model_name: tuple[str, ...] = ()
     images: Images = "refuse"
     enable_admin: bool = False
+    enable_sleep_mode: bool = False
     explain_misses: bool = False
     idle_warming: bool = True
     allowed_origin: tuple[str, ...] = ()
@@ -88,6 +97,7 @@ class ServerOptions:
     session_timeout: float = 3600
     max_stored_responses: int = 1024
     drain_timeout: float = 30
+    kv_transfer_timeout: float = 10
     stream_interval: float = 0.1
     incremental_streaming_output: bool = False
     record_trace: Path | None = None
@@ -114,6 +124,7 @@ _MINIMUMS = {
     "session_timeout": 1,
     "max_stored_responses": 0,
     "drain_timeout": 0,
+    "kv_transfer_timeout": 1,
     "stream_interval": 0,
 }
 

@@ -1,11 +1,16 @@
 """The one request that every wire protocol is translated to."""
 
+import hashlib
+import itertools
+import secrets
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec import Struct
 
 from warmturn.api.config import GenerationConfig
+from warmturn.kv.orders import Earlier, Orders
 from warmturn.text.types import Chat, Reply
 
 
@@ -19,6 +24,22 @@ class SessionParams(Struct, frozen=True):
     replace: bool | None = None
 
 
+class Stamps:
+    """The ids and the time of one reply. Under the same orders, every worker makes the same."""
+
+    def __init__(self, orders: Orders | None = None) -> None:
+        orders = orders or Orders()
+        self.created = int(time.time()) if orders.created is None else orders.created
+        self._reply = orders.reply or secrets.token_hex(16)
+        self._numbers = itertools.count()
+
+    def new_id(self, prefix: str) -> str:
+        return prefix + self.id_of(next(self._numbers))
+
+    def id_of(self, part: int | tuple[int, int]) -> str:
+        return hashlib.sha256(ascii((self._reply, part)).encode()).hexdigest()[:32]
+
+
 @dataclass(frozen=True)
 class Caller:
     """Who asks, as far as the headers say."""
@@ -28,6 +49,9 @@ class Caller:
     tenant: str = ""  # A digest of the API key, where the server has several.
     credential: str = ""  # A digest of whatever key was sent, checked or not.
     conversation: str | None = None
+    orders: Orders | None = None  # A router's.
+    earlier: Earlier = field(default_factory=Earlier)
+    stamps: Stamps = field(default_factory=Stamps)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,12 +5,15 @@ import errno
 import socket
 import threading
 from collections.abc import Coroutine
+from pathlib import Path
 from typing import Any, TypeVar
 
 from aiohttp import web
 
 from warmturn.api.async_llm import AsyncLLM
+from warmturn.api.kv import Loaded
 from warmturn.errors import ConfigError
+from warmturn.server import warm_state
 from warmturn.server.app import App
 from warmturn.server.errors import unavailable
 from warmturn.server.guards import is_loopback
@@ -22,6 +25,7 @@ from warmturn.workload.recorder import TraceRecorder
 T = TypeVar("T")
 
 DEFAULT_PORT = 8000
+_CUT_SHORT = "The server shut down before the reply was complete."
 
 
 class Server:
@@ -57,8 +61,17 @@ class Server:
 
     def serve(self, llm: AsyncLLM) -> Service:
         """From now on /health is 200. Closing `llm` is left to the caller."""
-        self._app.service = Service(llm, self.options, self._recorder)
+        self._app.service = Service(llm, self.options, self._app.keys, self._recorder)
         return self._app.service
+
+    def dump_state(self, folder: Path) -> int:
+        """Writes the warm cache and the sessions. Returns the number of blocks."""
+        assert self.service is not None
+        return self._run(warm_state.dump_state(self.service, folder))
+
+    def load_state(self, folder: Path) -> Loaded:
+        assert self.service is not None
+        return self._run(warm_state.load_state(self.service, folder))
 
     def drain(self) -> None:
         """Refuses new requests and waits for the open ones, up to the drain timeout."""
@@ -96,28 +109,17 @@ class Server:
     async def _drain(self, service: Service) -> None:
         service.draining = True
         log("draining", open_requests=service.open_requests)
-        deadline = self._loop.time() + self.options.drain_timeout
-        while service.open_requests and self._loop.time() < deadline:
-            await asyncio.sleep(0.02)
-        if not service.open_requests:
-            return
-        _abort_all(service)
-        deadline = self._loop.time() + 5  # The engine ends them after its current step.
-        while service.open_requests and self._loop.time() < deadline:
-            await asyncio.sleep(0.02)
+        await service.end_requests(self.options.drain_timeout, unavailable(_CUT_SHORT))
 
     async def _stop(self) -> None:
         if self.service is not None:
             self.service.draining = True
-            _abort_all(self.service)
+            for generation in self.service.generations:
+                generation.abort(unavailable(_CUT_SHORT))
         await self._runner.cleanup()
         if self.service is not None:
             await self.service.warmer.cancel()
-
-
-def _abort_all(service: Service) -> None:
-    for generation in service.generations:
-        generation.abort(unavailable("The server shut down before the reply was complete."))
+            await self.service.worker.fetcher.close()
 
 
 def url_of(listener: socket.socket) -> str:

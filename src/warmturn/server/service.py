@@ -15,8 +15,9 @@ from warmturn.api.async_llm import AsyncLLM
 from warmturn.api.truncation import truncate_left
 from warmturn.engine.options import did_you_mean
 from warmturn.errors import ContextLengthError, InputError
+from warmturn.kv.secret import Keys
 from warmturn.server.errors import ApiError, busy, unavailable
-from warmturn.server.generation import Generation
+from warmturn.server.generation import Generation, Transfer
 from warmturn.server.journal import Journal
 from warmturn.server.metrics import Metrics
 from warmturn.server.misses import Misses, Scope
@@ -24,6 +25,7 @@ from warmturn.server.options import MAX_PROMPTS, MAX_TEXT_PER_TOKEN, MIN_TEXT_LI
 from warmturn.server.request import Request
 from warmturn.server.sessions import Session, Sessions, Turn
 from warmturn.server.warming import Answered, Warmer, likely_forms
+from warmturn.server.worker import Worker
 from warmturn.text import Chat, Prompt
 from warmturn.workload.recorder import TraceRecorder
 
@@ -33,7 +35,7 @@ _MAX_EARLY_ABORTS = 1024
 
 class Service:
     def __init__(
-        self, llm: AsyncLLM, options: ServerOptions, recorder: TraceRecorder | None = None
+        self, llm: AsyncLLM, options: ServerOptions, keys: Keys, recorder: TraceRecorder | None
     ) -> None:
         self.llm = llm
         self.text = llm.text
@@ -43,6 +45,7 @@ class Service:
         self.generations: set[Generation] = set()
         self.sessions = Sessions(options.max_sessions, options.session_timeout)
         self.warmer = Warmer(llm)
+        self.worker = Worker(llm, options, keys)
         self.journal = Journal(recorder)
         self.metrics = Metrics(self.names[0], self.load)
         decode = partial(self.text.tokenizer.decode, skip_special_tokens=False)
@@ -50,17 +53,21 @@ class Service:
         self._warms = options.idle_warming and llm.options.enable_prefix_caching
         self._capacity = llm.options.max_num_seqs + options.max_queue
         self._opening = 0
+        self._resting = False  # From the call to sleep until it has woken.
+        self._bed = asyncio.Lock()
         self._early_aborts: dict[tuple[str, str], float] = {}
         for name in set(self.names) & set(llm.adapters):
             raise InputError(f"{name!r} names both the model and an adapter. Rename one of them.")
 
     @property
     def open_requests(self) -> int:
-        return len(self.generations) + self._opening
+        return len(self.generations) + self._opening + self.worker.exports
 
     @property
     def status(self) -> str:
-        return "failed" if not self.llm.alive else "draining" if self.draining else "ok"
+        if not self.llm.alive:
+            return "failed"
+        return "draining" if self.draining else "sleeping" if self._resting else "ok"
 
     def load(self) -> dict[str, Any]:
         stats = self.llm.stats()
@@ -70,6 +77,7 @@ class Service:
             "sessions": len(self.sessions),
             "warming": len(self.warmer),
             "warmed_tokens": self.warmer.computed_tokens,
+            **self.worker.all_totals(),
         }
 
     def check_ready(self) -> None:
@@ -77,6 +85,16 @@ class Service:
             raise unavailable("The engine has died. See the server's log, and restart it.")
         if self.draining:
             raise unavailable("The server is shutting down. Send the request again elsewhere.")
+        if self._resting:
+            raise unavailable("The server is asleep. Wake it with POST /wake_up.")
+
+    def check_room(self, requests: int) -> None:
+        self.check_ready()
+        if self.open_requests + requests > self._capacity:
+            raise busy(
+                f"The queue is full: {self.open_requests:,} requests are open. "
+                "Try again shortly, or raise the server's --max-queue."
+            )
 
     def check_batch(self, prompts: int) -> None:
         if prompts > (limit := min(MAX_PROMPTS, self._capacity)):
@@ -138,18 +156,13 @@ class Service:
 
     async def open(self, requests: Sequence[Request]) -> list[Generation]:
         """Starts all of the requests, or raises and leaves none running."""
-        self.check_ready()
-        if self.open_requests + len(requests) > self._capacity:
-            raise busy(
-                f"The queue is full: {self.open_requests:,} requests are open. "
-                "Try again shortly, or raise the server's --max-queue."
-            )
+        self.check_room(len(requests))
         arrived = time.monotonic()
         generations: list[Generation] = []
         self._opening += len(requests)
         try:
-            for request in requests:
-                generations.append(await self._open(request, arrived))
+            for index, request in enumerate(requests):
+                generations.append(await self._open(request, index, arrived))
                 self._opening -= 1
         except BaseException as error:
             self._opening -= len(requests) - len(generations)
@@ -181,7 +194,31 @@ class Service:
         if self._misses is not None:
             self._misses.forget()
 
-    async def _open(self, request: Request, arrived: float) -> Generation:
+    async def end_requests(self, patience: float, error: ApiError) -> None:
+        """Waits for the open ones, then aborts those that are left."""
+        for seconds in (patience, 5):  # The engine ends them after its current step.
+            deadline = time.monotonic() + seconds
+            while self.open_requests and time.monotonic() < deadline:
+                await asyncio.sleep(0.02)
+            for generation in self.generations:
+                generation.abort(error)
+
+    async def sleep(self, keep_cache: bool, patience: float) -> None:
+        async with self._bed:
+            self._resting = True
+            try:
+                await self.end_requests(patience, unavailable("The server went to sleep."))
+                await self.warmer.cancel()
+                await asyncio.to_thread(self.llm.kv.sleep, keep_cache)
+            finally:
+                self._resting = self.llm.kv.is_sleeping
+
+    async def wake_up(self) -> None:
+        async with self._bed:
+            await asyncio.to_thread(self.llm.kv.wake_up)
+            self._resting = False
+
+    async def _open(self, request: Request, index: int, arrived: float) -> Generation:
         adapter, tenant = self.adapter(request.model), request.caller.tenant
         prompt = await self._prompt(request)
         session = None
@@ -190,23 +227,28 @@ class Service:
                 raise InputError("A session has one reply a turn. Set n to 1.", param="n")
             session, history = self.sessions.begin(tenant, request.session, arrived)
             prompt = self._continued(history, prompt)
+        elif (orders := request.caller.orders) and orders.after is not None:
+            prompt = self.worker.history(request, orders) + _ids(prompt)
+        else:
+            prompt = self._continued(request.caller.earlier.history, prompt)
+        transfer = Transfer()
         try:
-            stream = await self.llm.submit(
+            prepared = await self.llm.prepare(
                 prompt,
                 request.config,
-                adapter=adapter,
+                adapter,
                 cache_salt=_salt(request),
                 priority=request.priority,
                 stream=request.stream,
             )
+            stream = await self.worker.start(request, index, prepared, transfer)
         except BaseException:
             if session is not None:
                 self.sessions.end(session, request.name, None, time.monotonic())
             raise
         name = request.model if adapter or request.model in self.names else None
-        ids = _ids(prompt)
-        on_end = partial(self._ended, adapter, session)
-        generation = Generation(request, name or self.names[0], ids, stream, arrived, on_end)
+        model, on_end = name or self.names[0], partial(self._ended, index, adapter, session)
+        generation = Generation(request, model, _ids(prompt), stream, transfer, arrived, on_end)
         self.generations.add(generation)
         aborted_at = self._early_aborts.pop((tenant, request.name), None)
         if aborted_at is not None and arrived - aborted_at < _EARLY_ABORT_S:
@@ -225,8 +267,11 @@ class Service:
             prompt, token_ids=ids, boundaries=tuple(b + shift for b in prompt.boundaries)
         )
 
-    def _ended(self, adapter: str | None, session: Session | None, generation: Generation) -> None:
+    def _ended(
+        self, index: int, adapter: str | None, session: Session | None, generation: Generation
+    ) -> None:
         self.generations.discard(generation)
+        self.worker.ended(index, generation)
         request, prompt, now = generation.request, generation.prompt_ids, time.monotonic()
         answered = generation.outcome in ("stop", "length")
         tokens = prompt + generation.output_ids[0]
@@ -237,7 +282,11 @@ class Service:
         if answered and self._misses is not None and request.config.prompt_logprobs is None:
             generation.cache_miss = self._misses.explain(scope, prompt, generation.cached_tokens)
             self._misses.remember(scope, tokens)
-        if answered and self._warms and request.session is None:
+        orders, has_history = (
+            request.caller.orders,
+            request.session or request.caller.earlier.history,
+        )
+        if answered and self._warms and not has_history and (orders is None or orders.keep):
             self._warm(generation, scope)
         self.metrics.ended(generation, now)
         self.journal.write(generation, (_salt(request) or "") + (adapter or ""), now)

@@ -83,10 +83,20 @@ class Sessions:
         for tenant, name in list(self._open):
             self.find(tenant, name, now)
 
+    def all(self, now: float) -> list[Session]:
+        self.expire(now)
+        return list(self._open.values())
+
+    def adopt(self, session: Session) -> None:
+        """Takes in one from another server, in place of any of its name."""
+        if old := self._open.get((session.tenant, session.id)):
+            self._drop(old)
+        self._open[session.tenant, session.id] = session
+        self._stored_tokens += session.stored_tokens
+
     def of(self, tenant: str, now: float) -> list[Session]:
         """Least recently used first."""
-        self.expire(now)
-        own = [session for session in self._open.values() if session.tenant == tenant]
+        own = [session for session in self.all(now) if session.tenant == tenant]
         return sorted(own, key=lambda session: session.used_at)
 
     def begin(

@@ -11,7 +11,6 @@ from warmturn.server.exchange import Dialect, Exchange, Json, Route, Writer, eve
 from warmturn.server.generation import Generation
 from warmturn.server.protocols.content import arguments_object
 from warmturn.server.protocols.messages_input import MessagesFields, PromptFields
-from warmturn.server.protocols.openai import new_id
 from warmturn.text import ReplyEvent, TextDelta, ToolCallDelta, ToolCallStart
 
 _ERROR_TYPES = {
@@ -38,7 +37,7 @@ class MessageWriter(Writer):
     def __init__(self, generations: Sequence[Generation]) -> None:
         super().__init__(generations)
         self._generation = generations[0]
-        self._id = new_id("msg_")
+        self._id = self._generation.request.caller.stamps.new_id("msg_")
         self._blocks: list[Json] = []  # The finished ones.
         self._open: Json | None = None
         self._pieces: list[str] = []  # Of the open block.

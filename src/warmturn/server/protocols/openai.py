@@ -1,7 +1,5 @@
 """What OpenAI's APIs share: errors, sampling fields, usage, log-probabilities and chunks."""
 
-import secrets
-import time
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -156,10 +154,6 @@ class CompletionFields(Sampling, kw_only=True):
         )
 
 
-def new_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(16)
-
-
 def token_name(text: TextModel, token_id: int) -> str:
     """A token that is only part of a character is spelled `bytes:\\xNN`, as OpenAI does."""
     raw = text.tokenizer.token_bytes(token_id)
@@ -211,10 +205,11 @@ class ChunkWriter(Writer):
         self.streamed = bool(fields.stream)
         self.return_token_ids = bool(fields.return_token_ids)
         self._options = fields.stream_options or StreamOptions()
+        stamps = generations[0].request.caller.stamps
         self._head = {
-            "id": new_id(self.id_prefix),
+            "id": stamps.new_id(self.id_prefix),
             "object": self.chunk_object if self.streamed else self.whole_object,
-            "created": int(time.time()),
+            "created": stamps.created,
             "model": generations[0].model,
         }
 

@@ -97,7 +97,7 @@ class Responses:
             if not fields.stream:
                 raise
             # Codex compacts its history only when it is told in this way.
-            envelope = Envelope(fields, fields.model or service.names[0])
+            envelope = Envelope(fields, fields.model or service.names[0], exchange.caller.stamps)
             events = envelope.start() + envelope.fail(ApiError.of(error))
             return exchange.content(events, "text/event-stream")
 

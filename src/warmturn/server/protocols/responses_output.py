@@ -10,6 +10,7 @@ from warmturn.server.exchange import Json, Writer, event
 from warmturn.server.generation import Generation
 from warmturn.server.protocols import openai
 from warmturn.server.protocols.responses_input import ResponsesFields, custom_input
+from warmturn.server.request import Stamps
 from warmturn.text import ReplyEvent, TextDelta, TextModel, ToolCallDelta, ToolCallStart
 
 # The type of an item: the name of its inner events.
@@ -26,12 +27,12 @@ _CODES = ("context_length_exceeded", "rate_limit_exceeded", "server_is_overloade
 class Envelope:
     """The `response` object around the output, and the numbering of a stream's events."""
 
-    def __init__(self, fields: ResponsesFields, model: str) -> None:
+    def __init__(self, fields: ResponsesFields, model: str, stamps: Stamps) -> None:
         self._numbers = itertools.count()
         self.response: Json = {
-            "id": openai.new_id("resp_"),
+            "id": stamps.new_id("resp_"),
             "object": "response",
-            "created_at": int(time.time()),
+            "created_at": stamps.created,
             "model": model,
             "status": "in_progress",
             "output": [],
@@ -85,7 +86,9 @@ class ResponseWriter(Writer):
     ) -> None:
         super().__init__(generations)
         self._generation = generations[0]
-        self._envelope = Envelope(fields, self._generation.model)
+        stamps = self._generation.request.caller.stamps
+        self._new_id = stamps.new_id
+        self._envelope = Envelope(fields, self._generation.model, stamps)
         self._output: list[Json] = self._envelope.response["output"]  # The finished items.
         self._tools = fields.client_tools()
         self._text = text
@@ -152,17 +155,17 @@ class ResponseWriter(Writer):
         if self._open is not None and self._open["type"] == kind:
             return self._delta(change.text)
         if kind == "message":
-            item: Json = {"id": openai.new_id("msg_"), "role": "assistant", "content": []}
+            item: Json = {"id": self._new_id("msg_"), "role": "assistant", "content": []}
         else:
-            item = {"id": openai.new_id("rs_"), "summary": [], "content": []}
+            item = {"id": self._new_id("rs_"), "summary": [], "content": []}
         return self._begin(item | {"type": kind}) + self._delta(change.text)
 
     def _call(self, start: ToolCallStart) -> Json:
         tool = self._tools.get(start.name)
         if tool is not None and tool.custom:
-            item = {"type": "custom_tool_call", "id": openai.new_id("ctc_"), "input": ""}
+            item = {"type": "custom_tool_call", "id": self._new_id("ctc_"), "input": ""}
         else:
-            item = {"type": "function_call", "id": openai.new_id("fc_"), "arguments": ""}
+            item = {"type": "function_call", "id": self._new_id("fc_"), "arguments": ""}
         item["call_id"] = self._generation.call_id(0, start.index)
         item["name"] = tool.name if tool else start.name
         return item | ({"namespace": tool.namespace} if tool and tool.namespace else {})

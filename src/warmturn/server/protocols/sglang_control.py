@@ -99,7 +99,14 @@ async def _residency(service: Service, session: Session) -> Residency:
 
 async def _residencies(exchange: Exchange) -> list[Residency]:
     sessions = exchange.service.sessions.of(exchange.caller.tenant, time.monotonic())
-    return await asyncio.gather(*(_residency(exchange.service, one) for one in sessions))
+    opened = await asyncio.gather(*(_residency(exchange.service, one) for one in sessions))
+    worker, tenant = exchange.service.worker, exchange.caller.tenant
+    turns = {name: t for name, t in worker.conversations.turns.items() if t.tenant == tenant}
+    found = await worker.residency([turn.chain for turn in turns.values()])
+    return opened + [
+        Residency(name, len(turn), resident, name not in worker.running)
+        for (name, turn), (resident, _) in zip(turns.items(), found, strict=True)
+    ]
 
 
 async def admit_direct_append(exchange: Exchange) -> web.Response:
@@ -116,6 +123,9 @@ async def admit_direct_append(exchange: Exchange) -> web.Response:
             freed += await service.llm.evict(
                 turn.ids(), adapter=turn.adapter, cache_salt=turn.cache_salt
             )
+        elif session is None and (last := service.worker.conversations.turns.get(name)):
+            evicted += 1
+            freed += await service.worker.evict(last)
     if evicted:
         sessions = await _residencies(exchange)
         after = admission.available_tokens(service.llm.stats(), sessions)
@@ -181,7 +191,7 @@ async def server_info(exchange: Exchange) -> web.Response:
         },
     }
     options = asdict(service.llm.options) | asdict(exchange.options)
-    for private in ("api_key", "record_trace", "lora_modules"):
+    for private in ("api_key", "record_trace", "lora_modules", "kv_cache_dir"):
         del options[private]
     about = {
         "engine": "warmturn",
@@ -208,8 +218,8 @@ async def loads(exchange: Exchange) -> web.Response:
         "cache_hit_rate": stats.cached_tokens / max(1, stats.prompt_tokens),
         "gen_throughput": service.metrics.throughput(stats.output_tokens, time.monotonic()),
         "disaggregation": {
-            "decode_prealloc_queue_reqs": 0,
-            "decode_transfer_queue_reqs": 0,
+            "decode_prealloc_queue_reqs": service.worker.fetcher.waiting,
+            "decode_transfer_queue_reqs": len(service.worker.fetcher.tasks),
             "decode_retracted_queue_reqs": stats.preempted,
         },
     }

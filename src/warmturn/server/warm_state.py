@@ -1,0 +1,108 @@
+"""A server's warm cache and sessions, as two private files in a folder."""
+
+import asyncio
+import os
+import time
+from array import array
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from warmturn.api.kv import Loaded
+from warmturn.errors import InputError, WarmturnError
+from warmturn.kv.records import Count
+from warmturn.server.service import Service
+from warmturn.server.sessions import Session, Turn
+
+CACHE_FILE = "cache.kv"
+SESSIONS_FILE = "sessions.json"
+VERSION = 1
+
+
+class _Turn(Struct):
+    history: Count  # Which of its session's. The turns of a streaming session share one.
+    prompt_length: Count
+    length: Count
+    adapter: str | None
+    cache_salt: str | None
+
+
+class _Session(Struct):
+    tenant: str
+    id: str
+    streaming: bool
+    timeout: float
+    histories: list[list[Count]]
+    turns: dict[str, _Turn]
+    latest: str | None
+
+
+class _Versioned(Struct):
+    version: int
+
+
+class _Sessions(_Versioned):
+    sessions: list[_Session]
+
+
+async def dump_state(service: Service, folder: Path) -> int:
+    """Run it on the server's loop. Requests may go on meanwhile. Returns the number of blocks."""
+    sessions = _Sessions(VERSION, list(map(_stored, service.sessions.all(time.monotonic()))))
+    await asyncio.to_thread(_write, folder / SESSIONS_FILE, sessions)
+    return await asyncio.to_thread(service.llm.kv.dump, folder / CACHE_FILE)
+
+
+async def load_state(service: Service, folder: Path) -> Loaded:
+    """Each session's idle time starts again. Adapters must have been loaded."""
+    for session in await asyncio.to_thread(_read, folder / SESSIONS_FILE, time.monotonic()):
+        service.sessions.adopt(session)
+    return await asyncio.to_thread(service.llm.kv.load, folder / CACHE_FILE)
+
+
+def _stored(session: Session) -> _Session:
+    histories = {id(turn.tokens): turn.tokens for turn in session.turns.values()}
+    places = {key: place for place, key in enumerate(histories)}
+    turns = {
+        name: _Turn(places[id(t.tokens)], t.prompt_length, t.length, t.adapter, t.cache_salt)
+        for name, t in session.turns.items()
+    }
+    latest = next((name for name, turn in session.turns.items() if turn is session.latest), None)
+    listed = [tokens.tolist() for tokens in histories.values()]
+    about = session.tenant, session.id, session.streaming, session.timeout
+    return _Session(*about, listed, turns, latest)
+
+
+def _live(stored: _Session, now: float) -> Session:
+    histories = [array("i", history) for history in stored.histories]
+    session = Session(stored.tenant, stored.id, stored.streaming, stored.timeout, now)
+    for name, t in stored.turns.items():
+        tokens = histories[t.history]
+        session.turns[name] = Turn(tokens, t.prompt_length, t.length, t.adapter, t.cache_salt)
+    session.latest = None if stored.latest is None else session.turns[stored.latest]
+    session.stored_tokens = sum(map(len, histories))
+    return session
+
+
+def _write(path: Path, sessions: _Sessions) -> None:
+    try:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
+        with open(os.open(path, flags, 0o600), "wb") as file:
+            file.write(msgspec.json.encode(sessions))
+    except OSError as error:
+        raise WarmturnError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def _read(path: Path, now: float) -> list[Session]:
+    try:
+        content = path.read_bytes()
+        if (version := msgspec.json.decode(content, type=_Versioned).version) <= VERSION:
+            return [_live(s, now) for s in msgspec.json.decode(content, type=_Sessions).sessions]
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, LookupError, OverflowError, RecursionError) as error:
+        raise InputError(f"{path} is damaged ({error}). Write it again.") from None
+    raise InputError(
+        f"{path} is of version {version}, and this warmturn reads up to version {VERSION}. "
+        "Upgrade warmturn."
+    )
