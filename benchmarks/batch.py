@@ -74,7 +74,9 @@ def transformers_seconds(
 
     torch.set_num_threads(args.threads)
     tokenizer = AutoTokenizer.from_pretrained(model, padding_side="left")
-    network = AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype))
+    network = AutoModelForCausalLM.from_pretrained(
+        model, dtype=getattr(torch, dtype), use_kernels=False
+    )
     length = {"max_new_tokens": args.new_tokens, "min_new_tokens": args.new_tokens}
     network.generate(**tokenizer(["Hello"], return_tensors="pt"), max_new_tokens=2)
     start, done = time.perf_counter(), 0
