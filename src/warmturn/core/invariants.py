@@ -70,7 +70,8 @@ def _check_progress(roster: Roster) -> None:
         position = 0 if ticket.tables is None else ticket.tables.position
         require(
             request.num_in_flight == flying[request]
-            and request.num_computed + request.num_in_flight == position <= len(request.tokens),
+            and request.num_computed + request.num_in_flight == position
+            and position <= len(request.tokens) + bool(request.num_in_flight),
             "tokens computed and in flight add up",
         )
         require(

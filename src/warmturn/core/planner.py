@@ -14,6 +14,7 @@ class Planner:
 
     __slots__ = (
         "admitting",
+        "ahead",
         "budget",
         "cache",
         "guessing",
@@ -24,7 +25,8 @@ class Planner:
         "written",
     )
 
-    def __init__(self, limits: Limits, cache: Cache, roster: Roster) -> None:
+    def __init__(self, limits: Limits, cache: Cache, roster: Roster, ahead: bool = False) -> None:
+        self.ahead = ahead and not cache.has_state  # Recurrent state could not be taken back.
         self.limits = limits
         self.cache = cache
         self.roster = roster
@@ -84,7 +86,9 @@ class Planner:
     def _advance(self, ticket: Ticket) -> None:
         tables = ticket.tables
         assert tables is not None
-        if tables.position == len(ticket.request.tokens) or ticket.wants_token:
+        if tables.position >= len(ticket.request.tokens) or ticket.wants_token:
+            if self.ahead:
+                self._run_ahead(ticket, tables)
             return
         while not self._add_chunk(ticket, tables):
             self.admitting = False
@@ -93,12 +97,19 @@ class Planner:
                 return
             self.roster.preempt(victim)
 
+    def _run_ahead(self, ticket: Ticket, tables: Tables) -> None:
+        """Computes the token that a step in flight is choosing, if there is room to spare."""
+        request = ticket.request
+        choosing = tables.position == len(request.tokens) and not ticket.wants_token
+        if choosing and not ticket.draft and len(request.output) + 1 < request.max_new_tokens:
+            self._add_chunk(ticket, tables, unknown=1)
+
     def _blocks_are_coming(self) -> bool:
         return any(self.roster.in_flight.values())
 
-    def _add_chunk(self, ticket: Ticket, tables: Tables) -> bool:
+    def _add_chunk(self, ticket: Ticket, tables: Tables, unknown: int = 0) -> bool:
         request, step = ticket.request, self.step
-        start, known = tables.position, len(request.tokens)
+        start, known = tables.position, len(request.tokens) + unknown
         stop = min(known, start + self.budget)
         if self.cache.has_state:  # Recurrent state can be saved only where a chunk ends.
             stop = min(stop, ticket.checkpoints.first_after(start, stop))
@@ -117,7 +128,7 @@ class Planner:
         ticket.last_step = step
         # A lone generated token can wait until its block is full or its request ends.
         in_bulk = count > 1 or stop <= request.prompt_length or stop % self.cache.block_size == 0
-        if in_bulk and self.cache.enabled:
+        if in_bulk and self.cache.enabled and not unknown:
             self.written.append(tables)
         return True
 

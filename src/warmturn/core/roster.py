@@ -61,6 +61,7 @@ class Roster:
         if ticket.tables is None:
             return
         self.running.remove(ticket)
+        ticket.tables.position = min(ticket.tables.position, len(ticket.request.tokens))
         if ticket.last_step is None:
             ticket.tables.release()
         else:

@@ -112,12 +112,16 @@ class Scheduler:
             raise InputError(f"Request {ticket.request.id!r} has not ended. Use another id.")
         self._roster.enter(ticket)
 
-    def schedule(self) -> Step | None:
-        """The next step, or None if nothing can run until a step returns or a token arrives."""
+    def schedule(self, *, ahead: bool = False) -> Step | None:
+        """The next step, or None if nothing can run until a step returns or a token arrives.
+
+        With `ahead`, a chunk may be the one token that the step in flight is choosing, which
+        `Step.token_ids` leaves out. That token must be the one that is appended, with no fork.
+        """
         roster = self._roster
         while roster.foreground and roster.running and roster.running[-1].request.background:
             roster.preempt(roster.running[-1])
-        step = Planner(self.limits, self.cache, roster).plan()
+        step = Planner(self.limits, self.cache, roster, ahead).plan()
         if not step.chunks and not roster.in_flight and self._clear_the_way():
             step = Planner(self.limits, self.cache, roster).plan()
         if not step.chunks:
@@ -178,6 +182,10 @@ class Scheduler:
         ends = stop or len(request.output) == request.max_new_tokens
         if ticket.draft:
             self._check_guess(ticket, ticket.draft, token, ends)
+        elif ticket.last_step and ticket.tables:  # A step is computing this token already.
+            ticket.tables.position -= ends  # The cache is then left as if none had.
+            if self.cache.enabled and (ends or len(request.tokens) % self.limits.block_size == 0):
+                ticket.tables.publish()
         if ends:
             self._roster.end(ticket, "stop" if stop else "length")
         elif ticket.tables is None:
