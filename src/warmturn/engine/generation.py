@@ -2,11 +2,13 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from warmturn import core
+from warmturn.backends.draws import Draw, Drawn
+from warmturn.checkpoints.adapter import Adapter
 from warmturn.engine import sampler
 from warmturn.engine.choice import Choice
 from warmturn.engine.grammars import Grammars
@@ -29,6 +31,14 @@ class Context:
     owners: dict[core.Request, "Generation[Any]"] = field(default_factory=dict)
     outbox: list[Event] = field(default_factory=list)
     on_turn_end: Callable[[core.Request], None] | None = None
+
+    def adapters(self, step: core.Step) -> dict[Hashable, Adapter]:
+        owners = self.owners
+        return {
+            chunk.request.adapter: adapter
+            for chunk in step.chunks
+            if (adapter := owners[chunk.request].request.adapter)
+        }
 
 
 class Generation(ABC, Generic[State]):
@@ -61,6 +71,14 @@ class Generation(ABC, Generic[State]):
     @abstractmethod
     def take(self, sequence: core.Request, row: Row) -> None:
         """Goes on from the logits of the sequence's next token. It may change them."""
+
+    def draws(self, chunk: core.Chunk) -> list[Draw]:
+        """How a backend may choose the chunk's tokens itself. Nothing if `take` needs the logits."""
+        return []
+
+    def take_drawn(self, sequence: core.Request, drawn: Drawn) -> None:
+        """Goes on from the result of one of its `draws`."""
+        raise NotImplementedError
 
     def _token_limit(self) -> int:
         return self.request.sampling.max_new_tokens
@@ -165,7 +183,10 @@ class Generation(ABC, Generic[State]):
 
 def peak_of(row: Row, best: int) -> float:
     """The largest logit, once it is sure that a token can be chosen. A NaN counts as largest."""
-    peak: float = row.item(best)
+    return checked_peak(row.item(best))
+
+
+def checked_peak(peak: float) -> float:
     if peak == -math.inf:
         raise InputError("No token is allowed: logit_bias and the constraint rule out all of them.")
     if not math.isfinite(peak):

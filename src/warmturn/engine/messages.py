@@ -109,7 +109,7 @@ class DropAdapter(Struct, frozen=True):
 
 
 class Stop(Struct, frozen=True):
-    pass
+    cause: str | None = None  # Of the engine's death, if it is not just being closed.
 
 
 Command: TypeAlias = Request | Proceed | Abort | Query | DropAdapter | Stop

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 from warmturn import core
 from warmturn.backends.base import MAX_LOGIT_ROWS, NO_ADAPTER, Backend, Span
+from warmturn.backends.draws import QueueingBackend
 from warmturn.checkpoints.adapter import Adapter
 from warmturn.engine.sampler import Row
 from warmturn.errors import InputError
@@ -15,24 +16,30 @@ class Runner:
         self.asleep = False
         self.drafter: Runner | None = None  # Of a draft model, which sleeps and ends with this one.
         self._reload = reload
+        self._on_failure: Callable[[Exception], None] = lambda _: None
         self._free_slots = list(range(max_loras))
         self._slots: dict[Hashable, int] = {}  # By fingerprint, least recently used first.
 
     def forward(self, step: core.Step, adapters: Mapping[Hashable, Adapter]) -> None:
-        """`adapters` are those of the step's requests, at most `max_loras`."""
+        self.backend.forward(step.token_ids(), self.prepare(step, adapters))
+
+    def prepare(self, step: core.Step, adapters: Mapping[Hashable, Adapter]) -> list[Span]:
+        """All that comes before a step. `adapters` are its requests', at most `max_loras`."""
         if adapters:
             self._seat(adapters)
         for copy in step.copies:
             self.backend.copy_block(*copy)
-        if step.chunks:
-            slot = self._slots.get
-            spans = [
-                Span(
-                    chunk.start, chunk.count, chunk.tables, slot(chunk.request.adapter, NO_ADAPTER)
-                )
-                for chunk in step.chunks
-            ]
-            self.backend.forward(step.token_ids(), spans)
+        slot = self._slots.get
+        return [
+            Span(chunk.start, chunk.count, chunk.tables, slot(chunk.request.adapter, NO_ADAPTER))
+            for chunk in step.chunks
+        ]
+
+    def watch(self, on_failure: Callable[[Exception], None]) -> None:
+        """Has this called if the backend, or one that follows a sleep, fails between calls."""
+        self._on_failure = on_failure
+        if isinstance(self.backend, QueueingBackend):
+            self.backend.watch(on_failure)
 
     def logits(self, rows: Sequence[int]) -> Iterator[Row]:
         """Each row of the last step's logits. One is valid until the next is asked for."""
@@ -57,6 +64,7 @@ class Runner:
     def wake(self) -> None:
         if self.asleep:
             self.backend, self.asleep = self._reload(), False
+            self.watch(self._on_failure)
         if self.drafter:
             try:
                 self.drafter.wake()

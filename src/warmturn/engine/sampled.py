@@ -1,10 +1,11 @@
 """The usual way to reply: a token at a time, greedily or by chance, for each of n choices."""
 
 from warmturn import core
+from warmturn.backends.draws import Draw, Drawn
 from warmturn.engine import sampler
 from warmturn.engine.choice import Choice
-from warmturn.engine.generation import Generation, peak_of
-from warmturn.engine.sampler import Row
+from warmturn.engine.generation import Generation, checked_peak, peak_of
+from warmturn.engine.sampler import LOGPROB_FLOOR, Logprobs, Row
 from warmturn.engine.shaping import Shaper
 
 
@@ -23,6 +24,31 @@ class Sampled(Generation[tuple[Choice, Shaper | None]]):
                 self._extend(self._fork(sequence, state), row)
         self._extend(sequence, row)
 
+    def draws(self, chunk: core.Chunk) -> list[Draw]:
+        request, sampling = self.request, self.request.sampling
+        choice, shaper = self.sequences[chunk.request]
+        forks = sampling.n > 1 and not chunk.request.output
+        if shaper or forks or choice.length < len(request.sent.get(choice.index, ())):
+            return []
+        rules = sampling.temperature, max(sampling.top_k, 0), sampling.top_p, sampling.min_p
+        return [
+            Draw(
+                chunk.row + offset,
+                *rules,
+                sampler.uniform(sampling.seed, choice.index, chunk.start + offset + 1),
+                sampling.logprobs,
+            )
+            for offset in range(chunk.count - 1 - len(chunk.guesses), chunk.count)
+        ]
+
+    def take_drawn(self, sequence: core.Request, drawn: Drawn) -> None:
+        checked_peak(drawn.peak)
+        logprobs = None
+        if self.request.sampling.logprobs is not None:
+            top = {token: max(LOGPROB_FLOOR, own) for token, own in drawn.alternatives.items()}
+            logprobs = max(LOGPROB_FLOOR, drawn.logprob), top
+        self._push(sequence, self.sequences[sequence][0], drawn.token, logprobs, False)
+
     def _extend(self, sequence: core.Request, row: Row) -> None:
         sampling = self.request.sampling
         choice, shaper = self.sequences[sequence]
@@ -38,7 +64,17 @@ class Sampled(Generation[tuple[Choice, Shaper | None]]):
         logprobs = None if wanted is None else sampler.logprobs(row, [token], wanted)[0]
         if shaper and token not in sampling.stop_token_ids:
             shaper.advance(token)
-        choice.push(token, logprobs, shaper is not None and shaper.complete)
+        self._push(sequence, choice, token, logprobs, shaper is not None and shaper.complete)
+
+    def _push(
+        self,
+        sequence: core.Request,
+        choice: Choice,
+        token: int,
+        logprobs: Logprobs | None,
+        complete: bool,
+    ) -> None:
+        choice.push(token, logprobs, complete)
         self.context.scheduler.append(sequence, token, stop=choice.finish is not None)
         if choice.finish:
             self._release(sequence)

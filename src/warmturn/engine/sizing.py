@@ -32,9 +32,11 @@ def choose_sizes(
     max_positions: int,
     footprint: Footprint,
     available: int,
+    on_gpus: bool = False,
 ) -> Sizes:
     """By default the cache may grow to half of the memory that the weights leave, or to nine tenths
-    if one full context needs that. Its pages are touched only as they fill."""
+    if one full context needs that. Its pages are touched only as they fill. On GPUs it takes
+    all that is available, which `gpu_memory_utilization` has limited."""
 
     def blocks(tokens: int) -> list[int]:
         return blocks_needed(groups, tokens, options.max_num_seqs, options.max_num_batched_tokens)
@@ -53,9 +55,8 @@ def choose_sizes(
     if cost(least) > spare:
         raise ConfigError(_too_little(options, footprint, least, cost(least), available))
     roomy = min(MAX_DEFAULT_TOKENS, max(options.max_num_seqs, 64) * context)
-    tokens = options.kv_cache_tokens or max(
-        least, fitting(0.9 * spare, context), fitting(0.5 * spare, roomy)
-    )
+    usual = fitting(spare if on_gpus else 0.5 * spare, roomy)
+    tokens = options.kv_cache_tokens or max(least, fitting(0.9 * spare, context), usual)
     summary = (
         f"The weights need {gigabytes(footprint.weight_bytes)} of the {gigabytes(available)} "
         f"available, and the KV cache up to {gigabytes(cost(tokens))} for {tokens:,} tokens."
@@ -91,6 +92,8 @@ def _too_little(
     weights = footprint.weight_bytes
     if weights + WORKING_BYTES < available and (options.kv_cache_tokens or options.max_model_len):
         remedy = "Lower " + ("kv_cache_tokens" if options.kv_cache_tokens else "max_model_len")
+    elif options.backend == "torch":
+        remedy = "Use a smaller model, or on GPUs more of them or a higher gpu_memory_utilization"
     elif options.quantization == "int4":
         remedy = "Use a smaller model"
     else:

@@ -10,6 +10,7 @@ from typing import Any
 
 from warmturn import core
 from warmturn.backends.base import Backend, Footprint
+from warmturn.backends.draws import QueueingBackend
 from warmturn.backends.identity import Role
 from warmturn.backends.settings import BackendSettings
 from warmturn.checkpoints import Checkpoint, open_checkpoint
@@ -22,7 +23,7 @@ from warmturn.engine.identity import Cast, announce, drafter_layer_ids, guard, r
 from warmturn.engine.observer import LoadObserver
 from warmturn.engine.options import EngineOptions
 from warmturn.engine.runner import Runner
-from warmturn.engine.sizing import Sizes, choose_sizes
+from warmturn.engine.sizing import WORKING_BYTES, Sizes, choose_sizes
 from warmturn.engine.speculation.setup import DraftModel, choose_ple_mode, speculate
 from warmturn.engine.stepper import Stepper
 from warmturn.engine.tier import DiskTier
@@ -95,14 +96,22 @@ def load(
     settings = replace(settings, ple_mode=choose_ple_mode(options, checkpoint, model, draft))
     backend = _backend(options, model, settings)
     try:
-        sizes = _sizes(options, model, backend, draft, settings)
-        log.info(sizes.summary)
-        observer.note(sizes.summary)
+        on_gpus = backend.device_memory() if isinstance(backend, QueueingBackend) else None
+        available = machine.available_memory() if on_gpus is None else on_gpus
+        sizes = _sizes(options, model, backend, draft, settings, available, on_gpus is not None)
+        if on_gpus is None:
+            log.info(sizes.summary)
+            observer.note(sizes.summary)
         if remote:
             backend.close()
             checkpoint.download()
             model = source.build(checkpoint)
             backend = _backend(options, model, settings)
+        if on_gpus is not None and isinstance(backend, QueueingBackend):
+            available = backend.cache_memory() + backend.footprint.weight_bytes + WORKING_BYTES
+            sizes = _sizes(options, model, backend, draft, settings, available, True)
+            log.info(sizes.summary)
+            observer.note(sizes.summary)
         backend.load(sizes.num_blocks)
         numerics = {"model": checkpoint.fingerprint(), "rope": model.rope_id, **backend.numerics()}
         if mtp:  # Its keys and values lie in the same blocks.
@@ -195,17 +204,20 @@ def _sizes(
     backend: Backend,
     draft: DraftModel | None,
     settings: BackendSettings,
+    available: int,
+    on_gpus: bool,
 ) -> Sizes:
-    on_device = getattr(backend, "device_memory", lambda: None)()
-    available = on_device[0] if on_device else machine.available_memory()
     groups, footprint = model.groups, backend.footprint
     if draft:  # Its cache holds as many tokens as the model's.
         own = draft.footprint(backend, settings)
         groups = groups + draft.model.groups
+        # It lies whole on one GPU, and the fullest GPU decides for all.
+        times = options.tensor_parallel_size * options.pipeline_parallel_size if on_gpus else 1
         footprint = Footprint(
-            footprint.weight_bytes + own.weight_bytes, [*footprint.block_bytes, *own.block_bytes]
+            footprint.weight_bytes + times * own.weight_bytes,
+            [*footprint.block_bytes, *(times * size for size in own.block_bytes)],
         )
-    sizes = choose_sizes(options, groups, model.max_positions, footprint, available)
+    sizes = choose_sizes(options, groups, model.max_positions, footprint, available, on_gpus)
     blocks, count = sizes.num_blocks, len(model.groups)
     return replace(sizes, num_blocks=blocks[:count], draft_blocks=blocks[count:])
 
@@ -218,6 +230,7 @@ def _scheduler(options: EngineOptions, model: Model, sizes: Sizes) -> core.Sched
         max_num_batched_tokens=options.max_num_batched_tokens,
         max_loras=max(1, options.max_loras),
         enable_prefix_caching=options.enable_prefix_caching,
+        stages=options.pipeline_parallel_size,
     )
     return core.Scheduler(limits)
 

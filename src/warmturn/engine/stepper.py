@@ -2,14 +2,15 @@
 
 import logging
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 from warmturn import core
-from warmturn.checkpoints.adapter import Adapter
+from warmturn.backends.draws import Drawn, QueueingBackend
 from warmturn.engine import messages
 from warmturn.engine.beams import BeamSearch
 from warmturn.engine.cargo import Cargo, CargoQuery, Sleep
+from warmturn.engine.flights import Flights
 from warmturn.engine.generation import Context, Generation
 from warmturn.engine.identity import Launch
 from warmturn.engine.resumed import Resumed
@@ -37,6 +38,8 @@ class Stepper:
         self._cargo = cargo
         self._speculation = speculation
         self._identify = identify
+        queues = isinstance(runner.backend, QueueingBackend)
+        self._flights = Flights(context, runner, speculation is not None) if queues else None
         self._held: dict[int, messages.Request] = {}
         self.context = context
         self.runner = runner
@@ -68,12 +71,10 @@ class Stepper:
 
     def step(self) -> core.Step | None:
         """Returns the step that it ran, if there was anything to run."""
-        scheduler = self.context.scheduler
-        step = scheduler.schedule()
+        scheduler, began = self.context.scheduler, time.perf_counter()
+        step, drawn = self._flights.next() if self._flights else (self._run(), None)
         if step is None:
             return None
-        began = time.perf_counter()
-        self.runner.forward(step, self._adapters(step))
         chunks, sampling = scheduler.commit(step), []
         for chunk in chunks:
             generation = self.context.owners.get(chunk.request)
@@ -83,10 +84,15 @@ class Stepper:
                 sampling.append(chunk)
             elif generation and chunk.request in generation.sequences:
                 generation.computed(chunk.request)
-        self._sample(sampling)
+        self._sample(sampling, drawn)
         if self._speculation:
             self._speculation.after(self.context, step, chunks, time.perf_counter() - began)
         self.steps += 1
+        return step
+
+    def _run(self) -> core.Step | None:
+        if step := self.context.scheduler.schedule():
+            self.runner.forward(step, self.context.adapters(step))
         return step
 
     def stats(self) -> messages.Stats:
@@ -147,6 +153,8 @@ class Stepper:
     def _answer(self, query: messages.Query) -> object:
         if self._speculation and isinstance(query, messages.FlushCache | Sleep):
             self._speculation.drafter.forget()
+        while isinstance(query, Sleep) and not self.context.live and self.step():
+            pass  # Steps may still be in flight for requests that have ended.
         if isinstance(query, CargoQuery):
             return self._cargo.answer(query)
         cache = self.context.scheduler.cache
@@ -163,14 +171,6 @@ class Stepper:
                     self.tier.store.clear()
         return 0
 
-    def _adapters(self, step: core.Step) -> dict[Hashable, Adapter]:
-        owners = self.context.owners
-        return {
-            chunk.request.adapter: adapter
-            for chunk in step.chunks
-            if (adapter := owners[chunk.request].request.adapter)
-        }
-
     def _score_prompt(self, generation: Generation[Any], chunk: core.Chunk) -> None:
         """Position p scores token p + 1. A chunk run again after preemption is not scored again."""
         first = max(chunk.start, len(generation.prompt_logprobs))
@@ -183,17 +183,22 @@ class Stepper:
                 _fail(generation, error)
                 return
 
-    def _sample(self, chunks: list[core.Chunk]) -> None:
+    def _sample(self, chunks: list[core.Chunk], drawn: dict[int, Drawn] | None) -> None:
         """A guess's row counts only if the token before it proved to be that guess."""
         places = [(chunk, back) for chunk in chunks for back in range(len(chunk.guesses), -1, -1)]
-        rows = self.runner.logits([chunk.row + chunk.count - 1 - back for chunk, back in places])
+        rows = [chunk.row + chunk.count - 1 - back for chunk, back in places]
+        logits = self.runner.logits([row for row in rows if row not in drawn] if drawn else rows)
         for (chunk, back), row in zip(places, rows, strict=True):
+            result = drawn[row] if drawn and row in drawn else next(logits)
             sequence = chunk.request
             generation = self.context.owners.get(sequence)
             if generation and sequence.num_computed == chunk.start + chunk.count - back:
                 self._output_tokens += 1
                 try:
-                    generation.take(sequence, row)
+                    if isinstance(result, Drawn):
+                        generation.take_drawn(sequence, result)
+                    else:
+                        generation.take(sequence, result)
                 except Exception as error:
                     _fail(generation, error)
 

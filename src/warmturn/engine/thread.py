@@ -52,6 +52,7 @@ class Engine:
         )
         if self.tier:
             self.tier.start(self)
+        stepper.runner.watch(lambda error: self.tell(Stop(str(error))))
         self._thread.start()
 
     @property
@@ -124,6 +125,8 @@ class Engine:
                 for _ in range(max(1, inbox.qsize())):
                     for command in inbox.get():
                         if isinstance(command, Stop):
+                            if command.cause:
+                                raise EngineError(command.cause)
                             return
                         stepper.obey(command, time.monotonic())
                 self._publish(stepper)
