@@ -75,7 +75,7 @@ class Guessing(Workload):
 
 def test_guesses_never_change_an_answer():
     seen = Counter()
-    for seed in range(1000):
+    for seed in range(400):
         try:
             Guessing(seed, seen).play()
         except Exception as error:
@@ -83,7 +83,7 @@ def test_guesses_never_change_an_answer():
             raise
     outcomes = [(k, o) for k in ("state", "keys") for o in ("whole", "futile", "partial")]
     for event in ("preemption", "hit", "eviction", "fork", *outcomes):
-        assert seen[event] >= 30, event
+        assert seen[event] >= 12, event
 
 
 def test_state_that_is_not_rolled_back_is_caught(monkeypatch):

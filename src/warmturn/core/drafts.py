@@ -98,12 +98,12 @@ class DraftPolicy:
         by_size: defaultdict[int, list[tuple[float, int]]] = defaultdict(list)
         for rows, seconds in timings:
             by_size[rows.bit_length()].append((max(seconds, 1e-9), rows))
-        typical = [sorted(steps)[(len(steps) - 1) // 2] for steps in by_size.values()]
-        if len(typical) < 2:
+        fastest = [min(steps) for steps in by_size.values()]  # Noise only ever adds time.
+        if len(fastest) < 2:
             return self
 
         def misfit(ridge: float) -> float:
-            logs = [math.log(seconds / _cost(rows, ridge)) for seconds, rows in typical]
+            logs = [math.log(seconds / _cost(rows, ridge)) for seconds, rows in fastest]
             return sum(x * x for x in logs) - sum(logs) ** 2 / len(logs)
 
         return replace(self, ridge=min(_RIDGES, key=misfit))

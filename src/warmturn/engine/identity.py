@@ -39,7 +39,7 @@ class Launch:
         for role, cast in self.cast.items():
             modes = ",".join(sorted(_ple_modes([i for i in self.identities if i.role == role])))
             ids = list(cast.ple_layer_ids)
-            lines.append(f"guard[{role}]: ple_mode={modes or 'unavailable'} ple_layer_ids={ids}")
+            lines.append(f"guard[{role}]: ple_mode={modes or 'unknown'} ple_layer_ids={ids}")
         return lines
 
     def describe(self) -> dict[str, Any]:
@@ -117,7 +117,7 @@ def _check_tables(launch: Launch) -> None:
             if holder != table.holder:
                 raise ConfigError(
                     f"ple_mode={table.method} would hold {table.name} twice: for {_who(other)} "
-                    f"and for {_who(identity)}. Set ple_mode to offload or pull, to share one copy.",
+                    f"and for {_who(identity)}. Set ple_mode to offload or pull, which share it.",
                     param="ple_mode",
                 )
 
