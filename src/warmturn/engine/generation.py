@@ -73,7 +73,7 @@ class Generation(ABC, Generic[State]):
         """Goes on from the logits of the sequence's next token. It may change them."""
 
     def draws(self, chunk: core.Chunk) -> list[Draw]:
-        """How a backend may choose the chunk's tokens itself. Nothing if `take` needs the logits."""
+        """How a backend may choose the chunk's tokens itself. Empty if `take` needs logits."""
         return []
 
     def take_drawn(self, sequence: core.Request, drawn: Drawn) -> None:
