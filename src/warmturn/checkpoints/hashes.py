@@ -8,6 +8,7 @@ import re
 import time
 from pathlib import Path
 
+from warmturn.checkpoints.cache import cache_home
 from warmturn.checkpoints.progress import Progress
 
 _VERSION = 1
@@ -42,8 +43,7 @@ def file_hash(path: Path, descriptor: int, on_progress: Progress | None) -> str:
 
 
 def _note_path(target: Path) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    return cache / "warmturn" / "hashes" / f"{hashlib.sha256(bytes(target)).hexdigest()}.json"
+    return cache_home() / "hashes" / f"{hashlib.sha256(bytes(target)).hexdigest()}.json"
 
 
 def _recall(note: Path) -> tuple[list[int] | None, str]:
