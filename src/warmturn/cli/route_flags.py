@@ -36,4 +36,6 @@ def chosen(settings: RoutingSettings, workers: Sequence[tuple[str, Role]]) -> Ro
     roles = {role for _, role in workers}
     mechanism = settings.mechanism or default_mechanism(roles)
     check_roles(mechanism, roles)
-    return RoutingSettings(**vars(settings) | {"mechanism": mechanism})
+    values = vars(settings).copy()
+    values["mechanism"] = mechanism
+    return RoutingSettings(**values)

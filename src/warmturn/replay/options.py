@@ -51,7 +51,7 @@ class ReplayOptions:
     stream_idle_timeout: float = 900.0
     """Seconds that a stream may go without a byte."""
     header_mode: HeaderMode = "auto"
-    """Tell a router each request's session, or its worker. auto: the session, under --policy sticky."""
+    """Tell a router each request's session, or its worker. auto: the session, under sticky."""
     workers: int | None = None
     """Workers that target-worker spreads sessions over. By default the router is asked."""
     slo_ttft: float | None = None

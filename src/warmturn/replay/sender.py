@@ -89,8 +89,8 @@ class Sender:
         fields: dict[str, object] = {"stream": options.stream}
         if self._api.names_model:
             fields["model"] = target.model or "default"
-        prompt: list[Any]
-        prompt, length = self._prompts.build(index)
+        built: tuple[list[Any], int] = self._prompts.build(index)
+        prompt, length = built
         in_session = options.sessions and session is not None
         if in_session:
             id, held = await self._sessions.begin_turn(str(session), prompt, headers)

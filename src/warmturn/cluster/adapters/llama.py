@@ -25,7 +25,7 @@ class Llama(Adapter):
         return self
 
     async def load(self) -> Load | None:
-        """Its queue shows only with --metrics. /slots is not asked, as that wakes a sleeping one."""
+        """It reports its queue only if it was started with --metrics."""
         if "llamacpp:requests_processing" not in (samples := await self.metrics()):
             return None
         running, waiting = (samples[f"llamacpp:requests_{x}"] for x in ("processing", "deferred"))

@@ -61,8 +61,7 @@ class MarkReader(Reader):
                 self.ended, self.refused, self.report = True, mark.error is not None, mark.report
                 break
             self.started |= bool(mark.ids)
-            if not mark.idle:
-                self._held_marks.append(msgspec.Raw(found[1]))
+            self._held_marks.append(msgspec.Raw(found[1]))
             if not mark.done:  # A client that sees the last token may send its next turn at once.
                 ready, self._held = ready + self._held, b""
                 self._sent += self._held_marks

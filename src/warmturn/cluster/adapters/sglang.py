@@ -221,7 +221,7 @@ class Sglang(Reporting):
                 computing.exception()
 
     async def _compute(self, attempt: Attempt, meeting: Json) -> dict[int, list[Any]]:
-        """Runs the prefill side. Returns each prompt's log-probabilities, if they were asked for."""
+        """Runs the prefill side. Returns each prompt's log-probabilities, if asked for."""
         try:
             async with await self.post(attempt.job.call, **meeting) as response:
                 status, body = response.status, await read(response)
