@@ -27,6 +27,7 @@ from warmturn.engine.sizing import WORKING_BYTES, Sizes, choose_sizes
 from warmturn.engine.speculation.setup import DraftModel, choose_ple_mode, speculate
 from warmturn.engine.stepper import Stepper
 from warmturn.engine.tier import DiskTier
+from warmturn.errors import ConfigError
 from warmturn.kv.disk import DiskStore, private_folder
 from warmturn.models.model import Model
 from warmturn.models.source import ModelSource
@@ -63,8 +64,8 @@ def load(
     if options.kv_cache_dir:
         private_folder(options.kv_cache_dir)
 
-    def on_progress(_: str, done: int, total: int) -> None:
-        observer.download(done, total)
+    def on_progress(stage: str, done: int, total: int) -> None:
+        (observer.hash if stage == "hash" else observer.download)(done, total)
 
     mtp = options.speculative == "mtp"
     source = ModelSource(os.fspath(name), options.revision, options.max_model_len, mtp)
@@ -217,7 +218,13 @@ def _sizes(
             footprint.weight_bytes + times * own.weight_bytes,
             [*footprint.block_bytes, *(times * size for size in own.block_bytes)],
         )
-    sizes = choose_sizes(options, groups, model.max_positions, footprint, available, on_gpus)
+    try:
+        sizes = choose_sizes(options, groups, model.max_positions, footprint, available, on_gpus)
+    except ConfigError as error:
+        if error.param or settings.ple_mode != "device" or not model.ple_tables:
+            raise
+        remedy = "Or leave its per-layer embedding tables on disk, with ple_mode offload."
+        raise ConfigError(f"{error} {remedy}") from None
     blocks, count = sizes.num_blocks, len(model.groups)
     return replace(sizes, num_blocks=blocks[:count], draft_blocks=blocks[count:])
 

@@ -68,8 +68,10 @@ class NativeBackend:
         for staging in self._weights.staged:
             if staging.hashing:
                 self._hashing.ops.record(staging.hashing)
-        self._predictor = model.predictor and NativePredictor(
-            model.predictor, hidden, rows, model.vocab_size, self._routine
+        self._predictor = (
+            NativePredictor(model.predictor, hidden, rows, model.vocab_size, self._routine)
+            if model.predictor
+            else None
         )
 
     def _routine(self, rows: int, tokens: int, stateful: bool) -> Routine:
