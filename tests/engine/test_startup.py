@@ -67,6 +67,16 @@ def test_the_memory_need_is_told_before_the_download(start, remote):
     assert len(set(output.top_logprobs[0].values())) == 2  # Not the preview's zeros.
 
 
+def test_hashing_a_local_model_is_not_called_a_download(start, monkeypatch, tmp_path):
+    monkeypatch.setattr("warmturn.checkpoints.hashes.ALWAYS_HASHED_BYTES", 0)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    observer, stages = LoadObserver(), set()
+    observer.hash = lambda *_: stages.add("hash")
+    observer.download = lambda *_: stages.add("download")
+    start(observer=observer)
+    assert stages == {"hash"}
+
+
 def test_a_model_that_does_not_fit_is_not_downloaded(start, remote, monkeypatch):
     monkeypatch.setattr(machine, "available_memory", lambda: 10**8)
     with pytest.raises(ConfigError, match="100 MB is available"):

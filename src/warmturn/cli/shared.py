@@ -56,6 +56,9 @@ class _LoadDisplay(LoadObserver):
     def download(self, done_bytes: int, total_bytes: int) -> None:
         self._show("Downloading", done_bytes, total_bytes)
 
+    def hash(self, done_bytes: int, total_bytes: int) -> None:
+        self._show("Hashing", done_bytes, total_bytes)
+
     def load(self, done_bytes: int, total_bytes: int) -> None:
         self._show("Loading", done_bytes, total_bytes)
 

@@ -10,5 +10,8 @@ class LoadObserver:
     def download(self, done_bytes: int, total_bytes: int) -> None:
         """Weights are being fetched."""
 
+    def hash(self, done_bytes: int, total_bytes: int) -> None:
+        """A file of weights is being hashed, because it is new or has changed."""
+
     def load(self, done_bytes: int, total_bytes: int) -> None:
         """Weights are being read."""
