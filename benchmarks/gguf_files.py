@@ -1,6 +1,6 @@
-"""GGUF files made by llama.cpp, run by both programs: token ids, answers and memory.
+"""GGUF files made by llama.cpp, run by both programs: token ids, answers, memory and speed.
 
-python benchmarks/gguf_files.py LLAMA_DIR --size 135M
+python benchmarks/gguf_files.py LLAMA_DIR --size 135M [--speed]
 
 llama.cpp answers each chat greedily, and we score its answer. Both programs round activations, so
 each is compared with the same file run in float32. The yardstick is the file's quantisation error:
@@ -30,10 +30,16 @@ from peer import Peer
 from warmturn import LLM, GenerationConfig
 from warmturn.backends.native import NativeBackend
 from warmturn.backends.settings import BackendSettings
+from warmturn.bench.rows import Row, Timer
 from warmturn.checkpoints import open_checkpoint
 from warmturn.models import build_model
 from warmturn.text import Chat
 
+ANSWER_COLUMNS = [
+    *("token ids", "same next token", "our error", "llama.cpp's", "quantisation error"),
+    *("file MB", "weights MB", "peak MB"),
+]
+SPEED_COLUMNS = ["warmturn", "llama.cpp", "ratio"]
 TYPES = ["F16", "Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "IQ4_XS"]
 QUESTIONS = [
     "What is the capital of France, and what is it known for?",
@@ -162,6 +168,18 @@ def compare(peer: Peer, gguf: Path, full: Path, tokens: int, threads: int) -> li
     ]
 
 
+def race(peer: Peer, gguf: Path, tokens: int, threads: int) -> list[str]:
+    """Decoded tokens a second, in alternation: each side's best of six runs."""
+    mine, other = [], []
+    for flash in ("on", "off"):
+        with LLM(gguf, threads=threads, enable_prefix_caching=False) as llm:
+            timer, row = Timer(llm), Row("decode", "decode", output=tokens)
+            mine += [timer.tokens_per_second(row) for _ in range(3)]
+        flags = ["-m", gguf, "-t", threads, "-fa", flash, "-p", 0, "-n", tokens, "-r", 3]
+        other += json.loads(peer.run("llama-bench", *flags, "-o", "jsonl"))["samples_ts"]
+    return [f"{max(mine):.0f}", f"{max(other):.0f}", f"{max(mine) / max(other):.2f}"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama_dir", type=Path, help="see docs/benchmarks.md")
@@ -169,18 +187,20 @@ def main() -> None:
     parser.add_argument("--type", nargs="+", default=TYPES)
     parser.add_argument("--tokens", type=int, default=48, help="of each answer")
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--speed", action="store_true", help="time decoding instead")
     args = parser.parse_args()
     peer = Peer(args.llama_dir)
     full = peer.gguf(args.size, "bf16")
-    print(
-        "| file | token ids | same next token | our error | llama.cpp's | quantisation error "
-        "| file MB | weights MB | peak MB |\n|---|--:|--:|--:|--:|--:|--:|--:|--:|"
-    )
+    columns = SPEED_COLUMNS if args.speed else ANSWER_COLUMNS
+    print(f"| file | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
     for kind in args.type:
         with tempfile.TemporaryDirectory() as folder:
             gguf = Path(folder, f"{kind}.gguf")
             peer.run("llama-quantize", full, gguf, kind, args.threads)
-            cells = compare(peer, gguf, full, args.tokens, args.threads)
+            if args.speed:
+                cells = race(peer, gguf, args.tokens, args.threads)
+            else:
+                cells = compare(peer, gguf, full, args.tokens, args.threads)
         print(f"| {args.size} {kind} | {' | '.join(cells)} |", flush=True)
 
 

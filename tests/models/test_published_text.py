@@ -3,8 +3,10 @@
 Set LLAMA_CPP_SOURCE to that tree to run these.
 """
 
+import operator
 import os
 import re
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -80,7 +82,7 @@ def test_an_agent_stays_warm_under_a_published_template(name, start, tmp_path):
     before = []
     for messages in agent_turns():
         ids = list(warm.text.encode_chat(Chat(messages, tools=[TOOL])).token_ids)
-        same = len(os.path.commonprefix([before, ids]))
+        same = sum(takewhile(bool, map(operator.eq, before, ids)))
         starts = [at for at in range(same + 1) if ids[at] == tokenizer.token_to_id(opener)]
         [result] = warm.infer([{"messages": messages, "tools": [TOOL]}], config)
         [expected] = cold.generate([ids], config)
