@@ -49,7 +49,7 @@ def test_each_command_has_help(command, capsys):
         ("chat --threads 0", "threads must be"),
         ("chat --threads two", "--threads"),
         ("chat --temperature -1", "temperature must be"),
-        ("chat --speculative suffix", "--speculative is not available"),
+        ("chat --speculative always", "--speculative"),
         ("chat /no/such/folder", "no file or folder"),
     ],
 )

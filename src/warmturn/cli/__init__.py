@@ -67,7 +67,7 @@ def _run(arguments: Sequence[str]) -> int:
             arguments, print_error=False, exit_on_error=False
         )
     except CycloptsError as error:
-        raise InputError(_usage_message(error, arguments)) from None
+        raise InputError(str(error)) from None
     result = command(*bound.args, **bound.kwargs)
     return result if isinstance(result, int) else 0
 
@@ -102,17 +102,6 @@ def _version() -> str:
         return version("warmturn")
     except PackageNotFoundError:
         return "unknown (not installed)"
-
-
-def _usage_message(error: Exception, arguments: Sequence[str]) -> str:
-    from warmturn.engine.options import UNAVAILABLE
-
-    message = str(error)
-    for name in UNAVAILABLE:
-        flag = "--" + name.replace("_", "-")
-        if flag in message and any(word.partition("=")[0] == flag for word in arguments):
-            return f"{flag} is not available in this version of warmturn. Leave it out."
-    return message
 
 
 def _fail(error: object, code: int) -> int:

@@ -13,7 +13,7 @@ import msgspec
 
 from warmturn.cluster.addresses import worker_url
 from warmturn.cluster.options import RouterOptions
-from warmturn.engine.options import UNAVAILABLE, EngineOptions, did_you_mean
+from warmturn.engine.options import EngineOptions, did_you_mean
 from warmturn.errors import ConfigError
 from warmturn.routing.settings import RoutingSettings, check_roles, default_mechanism
 
@@ -160,7 +160,7 @@ def _typed(table: Mapping[str, Any], kind: Any, where: str) -> dict[str, Any]:
 
 def _pool(table: dict[str, Any], where: str, folder: Path) -> Pool:
     own = _types(Pool).keys() - {"options"}
-    _check_keys(table, [*own, *_types(EngineOptions), *UNAVAILABLE], where)
+    _check_keys(table, [*own, *_types(EngineOptions)], where)
     values = _typed(table, Pool, where)
     if urls := tuple(map(worker_url, values.get("urls", ()))):
         values["urls"] = urls

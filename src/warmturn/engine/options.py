@@ -13,9 +13,6 @@ from warmturn.errors import ConfigError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
-# Options of the interface that this version cannot honour, with the value that asks for nothing.
-UNAVAILABLE: dict[str, object] = {}
-
 _LISTS = {"lora_modules": "NAME=PATH", "expect": "KEY=VALUE"}
 
 _MINIMUMS = {
@@ -169,10 +166,9 @@ class EngineOptions:
         given: dict[str, Any] = {}
         for name, value in keywords.items():
             if name not in names:
-                refuse_option(name, value, names)
-            elif (name == "draft_model" and isinstance(value, os.PathLike)) or (
-                name == "kv_cache_dir" and isinstance(value, os.PathLike)
-            ):
+                hint = did_you_mean(name, names)
+                raise ConfigError(f"{name} is not an engine option.{hint}", param=name)
+            if name in ("draft_model", "kv_cache_dir") and isinstance(value, os.PathLike):
                 given[name] = os.fspath(value)
             elif value is not None:
                 given[name] = _listed(value) if name in _LISTS else value
@@ -211,18 +207,6 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence to append to an error, or nothing if no known word is close."""
     close = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
-
-
-def refuse_option(name: str, value: object, known: Iterable[str] = ()) -> None:
-    """Raises for a name that is not one of `EngineOptions`, unless its value asks for nothing."""
-    if name not in UNAVAILABLE:
-        raise ConfigError(f"{name} is not an engine option.{did_you_mean(name, known)}", param=name)
-    idle = UNAVAILABLE[name]
-    if value is not None and (idle is None or str(value) != str(idle)):
-        raise ConfigError(
-            f"{name}={value} is not available in this version of warmturn. Leave it out.",
-            param=name,
-        )
 
 
 def _listed(modules: object) -> object:

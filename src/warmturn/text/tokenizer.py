@@ -171,7 +171,7 @@ def _load(definition: str) -> tokenizers.Tokenizer:
     steps = unescaping_normalizers()
     own = inner.normalizer
     if isinstance(own, normalizers.Sequence):
-        steps += list(own)
+        steps += list(own)  # type: ignore[call-overload]  # It has __getitem__, but no __iter__.
     elif own is not None:
         steps.append(own)
     inner.normalizer = normalizers.Sequence(steps)
