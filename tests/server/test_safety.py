@@ -43,7 +43,11 @@ def test_a_key_guards_all_but_the_probes_and_the_page(puppet, serve):
             (method, path): client.ask(path.replace("{", "").replace("}", ""), method=method).status
             for method, path in routes
         }
-        opened = {path for (_, path), status in statuses.items() if status != 401}
+        opened = {
+            path
+            for (_, path), status in statuses.items()
+            if status != (403 if path.startswith("/kv/") else 401)  # Those need the cluster secret.
+        }
         assert opened == {"/", "/health", "/live"}
     for headers in ({"x-api-key": "secret"}, {"Authorization": "bearer secret"}):
         assert "secret" not in json.dumps(Client(served.url).ok("/server_info", headers=headers))

@@ -1,4 +1,4 @@
-"""A reply to a router. Marks say what each piece stands for, so another worker can go on from it."""
+"""A reply to a router. Marks say what each piece stands for, so that another worker can go on."""
 
 import json
 from collections import Counter

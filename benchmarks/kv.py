@@ -1,0 +1,118 @@
+"""The disk tier: its eviction against LRU, and a conversation's next turn after kill -9.
+
+python benchmarks/kv.py eviction TRACE...
+python benchmarks/kv.py restart [--model MODEL] [--tokens 4000]
+"""
+
+import argparse
+import json
+import os
+import random
+import signal
+import tempfile
+import time
+import urllib.request
+from itertools import takewhile
+from pathlib import Path
+
+from servers import WARMTURN, get, print_markdown, serving
+
+from warmturn.core.retention import RANKS, Retention
+from warmturn.workload.readers import read_trace
+
+COARSE_TOKENS = 512  # Smaller blocks are joined to this size, for speed.
+SHARES = (0.02, 0.05, 0.1, 0.25)
+
+
+def turns_of(path: str) -> tuple[list[tuple[float, list[int], list[int]]], int]:
+    """Each request's time, block keys and block sizes, and the tokens of all prompts."""
+    turns, requests = [], read_trace(path).requests
+    for request in requests:
+        ids, keys, sizes = request.hash_ids, [0], []
+        step = 1 if request.block_lengths else max(1, COARSE_TOKENS // request.block_size)
+        for start in range(0, len(ids) - step + 1, step):
+            keys.append(hash((keys[-1], *ids[start : start + step])))
+            if request.block_lengths:
+                sizes.append(request.block_lengths[start])
+            else:
+                left = request.input_length - start * request.block_size
+                sizes.append(min(step * request.block_size, left))
+        turns.append((request.timestamp_s, keys[1:], sizes))
+    return turns, sum(request.input_length for request in requests)
+
+
+def hits(turns: list[tuple[float, list[int], list[int]]], ranks: int, capacity: int) -> int:
+    retention, total = Retention(ranks), 0
+    for now, keys, sizes in turns:
+        total += sum(sizes[: len(list(takewhile(retention.__contains__, keys)))])
+        retention.use(keys, sizes, now)
+        retention.shrink(capacity)
+    return total
+
+
+def eviction(paths: list[str]) -> None:
+    rows = []
+    for path in paths:
+        turns, prompt_tokens = turns_of(path)
+        distinct = sum({k: s for _, *b in turns for k, s in zip(*b, strict=True)}.values())
+        for share in SHARES:
+            capacity = int(share * distinct)
+            lru, ours = (hits(turns, ranks, capacity) / prompt_tokens for ranks in (1, RANKS))
+            size = f"{share:.0%}, {capacity / 1e6:.2f} M"
+            rows.append({"Trace": Path(path).name, "Size": size, "LRU": f"{lru:.2%}"})
+            rows[-1]["Ours"] = f"{ours:.2%}"
+    print_markdown(rows)
+
+
+def turn(url: str, ids: list[int], tokens: int = 16) -> tuple[dict, float]:
+    sampling = {"max_new_tokens": tokens, "sampling_seed": 1, "ignore_eos": True}
+    body = {"input_ids": ids, "sampling_params": sampling, "return_logprob": True, "stream": True}
+    direct, began = urllib.request.build_opener(urllib.request.ProxyHandler({})), time.monotonic()
+    with direct.open(f"{url}/generate", json.dumps(body).encode()) as reply:
+        lines = [reply.readline()]
+        first = time.monotonic() - began
+        lines += reply.readlines()
+    last = [line for line in lines if line.startswith(b"data: {")][-1]
+    return json.loads(last[6:])["meta_info"], first
+
+
+def restart(model: str, tokens: int) -> None:
+    rng = random.Random(0)
+    prompt, more = ([rng.randrange(100, 300) for _ in range(n)] for n in (tokens, 20))
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*WARMTURN, "serve", model, "--quantization", "int8"]
+        with serving(*command, "--kv-cache-dir", folder) as server:
+            answer = turn(server.url, prompt)[0]["output_token_logprobs"]
+            time.sleep(2)
+            os.kill(server.pid, signal.SIGKILL)
+        prompt += [token for _, token, _ in answer] + more
+        with serving(*command, "--kv-cache-dir", folder) as server:
+            turns = {"After kill -9": turn(server.url, prompt)}
+            stored = json.loads(get(f"{server.url}/stats"))["kv_disk_bytes"]
+        with serving(*command) as server:
+            turns["Without the disk tier"] = turn(server.url, prompt)
+    cold = turns["Without the disk tier"][0]["output_token_logprobs"]
+    rows = [
+        {
+            "Next turn": name,
+            "Cached": f"{about['cached_tokens']:,} of {len(prompt):,}",
+            "First token": f"{seconds:.2f} s",
+            "Same bits": str(about["output_token_logprobs"] == cold),
+        }
+        for name, (about, seconds) in turns.items()
+    ]
+    print_markdown(rows)
+    print(f"The folder held {stored / 1e6:.0f} MB.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["eviction", "restart"])
+    parser.add_argument("traces", nargs="*")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--tokens", type=int, default=4000)
+    arguments = parser.parse_args()
+    if arguments.what == "eviction":
+        eviction(arguments.traces)
+    else:
+        restart(arguments.model, arguments.tokens)
