@@ -57,7 +57,7 @@ class PrefixIndex:
                     break
         return list(found)[:limit]
 
-    def add(self, worker: Worker, path: Path, session: str) -> None:
+    def add(self, worker: Worker, path: Path, session: str = "") -> None:
         cache = self._caches.get(worker) or self._caches.setdefault(worker, _Cache())
         spans, owners = cache.spans, cache.owners
         for index in range(len(path) - 1, -1, -1):
