@@ -5,7 +5,7 @@ import json
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -203,7 +203,7 @@ def _changed(settings: Any, *always: str) -> dict[str, Any]:
     return {
         each.name: value
         for each, value in values.items()
-        if each.name in always or each.default is MISSING or value != each.default
+        if each.name in always or value not in (each.default, {})
     }
 
 
