@@ -20,8 +20,8 @@ MODEL = model_name("135M")
 INPUT, OUTPUT = 256, 32
 # The command, requests, and how many at once. One thread leaves a core for the client.
 LOADS = {
-    "scripted": (METRONOME, 64, 8),
-    "warmturn": ((*WARMTURN, "serve", MODEL, "--threads", 1), 16, 1),
+    "scripted": (METRONOME, 32, 8),
+    "warmturn": ((*WARMTURN, "serve", MODEL, "--threads", 1), 12, 1),
 }
 FIGURES = {
     "TTFT": ("ttft_s", "time_to_first_token"),

@@ -70,9 +70,9 @@ def speed(args):
             rounds = []
             for _ in range(args.rounds + 1):
                 runs = [in_process(llm, streams, args.tokens)]
-                runs += [
-                    asyncio.run(over_http(url, streams, args.tokens, s)) for s in (False, True)
-                ]
+                for stream in (False, True):
+                    runs.append(asyncio.run(over_http(url, streams, args.tokens, stream)))
+                    settled(url)  # Idle warming must not take a core from the next run.
                 if any(replies != runs[0][1] for _, replies in runs):
                     sys.exit("The server's replies differ from the library's.")
                 rounds.append([streams * args.tokens / seconds for seconds, _ in runs])
