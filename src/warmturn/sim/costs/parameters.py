@@ -19,6 +19,7 @@ VERSION = 1
 class Prior(NamedTuple):
     guess: float
     traits: str = ""  # The kinds of trait that may scale it.
+    doubt: float = 1.0  # How far it may stray from the guess, against other constants.
 
 
 _KERNELS = "engine family stack"
@@ -28,14 +29,14 @@ _KERNELS = "engine family stack"
 class Constants:
     """Efficiencies are shares of a published peak, and names that end in _s are seconds."""
 
-    memory_efficiency: Annotated[Real, Prior(0.8, f"{_KERNELS} dense")]
-    compute_efficiency: Annotated[Real, Prior(0.65, f"{_KERNELS} dense")]
-    expert_memory_efficiency: Annotated[Real, Prior(0.7, f"{_KERNELS} experts")]
-    expert_compute_efficiency: Annotated[Real, Prior(0.45, f"{_KERNELS} experts")]
-    kv_efficiency: Annotated[Real, Prior(0.75, f"{_KERNELS} attention")]
-    attention_efficiency: Annotated[Real, Prior(0.5, f"{_KERNELS} attention")]
-    link_efficiency: Annotated[Real, Prior(0.6, _KERNELS)]
-    exchange_efficiency: Annotated[Real, Prior(0.5, "engine")]
+    memory_efficiency: Annotated[Real, Prior(0.8, f"{_KERNELS} dense", 0.5)]
+    compute_efficiency: Annotated[Real, Prior(0.65, f"{_KERNELS} dense", 0.5)]
+    expert_memory_efficiency: Annotated[Real, Prior(0.7, f"{_KERNELS} experts", 0.5)]
+    expert_compute_efficiency: Annotated[Real, Prior(0.45, f"{_KERNELS} experts", 0.5)]
+    kv_efficiency: Annotated[Real, Prior(0.75, f"{_KERNELS} attention", 0.5)]
+    attention_efficiency: Annotated[Real, Prior(0.5, f"{_KERNELS} attention", 0.5)]
+    link_efficiency: Annotated[Real, Prior(0.6, _KERNELS, 0.5)]
+    exchange_efficiency: Annotated[Real, Prior(0.5, "engine", 0.5)]
     overlap: Annotated[Real, Prior(1.0)]
     """Reading and arithmetic add as a norm of order 1 + this: 0 is their sum, and more is less."""
     activation_passes: Annotated[Real, Prior(15, f"{_KERNELS} attention")]
@@ -53,16 +54,18 @@ class Constants:
     expert_layer_s: Annotated[Real, Prior(25e-6, f"{_KERNELS} experts")]
     reduce_s: Annotated[Real, Prior(4e-6, _KERNELS)]
     """Starting an all-reduce, for each doubling of its GPUs."""
+    reduce_ramp: Annotated[Real, Prior(0.5, _KERNELS)]
+    """What an all-reduce of middling size loses, as a multiple of the mean of its two parts."""
     exchange_s: Annotated[Real, Prior(25e-6, "engine")]
     """Starting an all-to-all."""
     step_s: Annotated[Real, Prior(4e-4, "engine")]
     sample_s: Annotated[Real, Prior(8e-6, "engine stack")]
     """For each sampled row: sampling, bookkeeping and streaming."""
-    launch_s: Annotated[Real, Prior(4e-4, "engine stack attention ffn")]
+    launch_s: Annotated[Real, Prior(4e-4, "engine stack attention ffn", 2)]
     """The host's time for a layer outside a CUDA graph, as in a step with a prompt."""
-    request_s: Annotated[Real, Prior(0.015, "engine stack")]
+    request_s: Annotated[Real, Prior(0.015, "engine stack", 2)]
     token_s: Annotated[Real, Prior(2e-6, "engine")]
-    handover_s: Annotated[Real, Prior(0.08, "engine")]
+    handover_s: Annotated[Real, Prior(0.08, "engine", 2)]
 
 
 PRIORS: dict[str, Prior] = {each.name: get_args(each.type)[1] for each in fields(Constants)}

@@ -99,7 +99,8 @@ def _product(c: Constants, read: Real, arithmetic: Real) -> Real:
 def _half_layer(p: Peaks, c: Constants, tokens: Real) -> Real:
     """What attention and the FFN each pay besides their products."""
     activations = tokens * p.activation_token * c.activation_passes
-    reduce = p.reduce_hops * c.reduce_s + tokens * p.reduce_token / c.link_efficiency
+    starting, sending = p.reduce_hops * c.reduce_s, tokens * p.reduce_token / c.link_efficiency
+    reduce = starting + sending + c.reduce_ramp * np.sqrt(starting * sending)
     return (p.layers * c.layer_s + activations) / 2 + reduce
 
 

@@ -108,7 +108,7 @@ def sketch(load: ClosedLoop, copies: int, seats: int, budget: int, room: int) ->
 
 
 def condense(work: Work, weights: Real) -> tuple[Real, Real]:
-    """One step for each size of prompt work, as rows of `Work`, and the weight that each carries."""
+    """One step for each size of prompt work, as rows of `Work`, and the weight of each."""
     bins = np.ceil(np.log2(work.prompt_tokens + 1)).astype(int)
     totals = np.bincount(bins, weights)
     kept = totals > 1e-9

@@ -18,8 +18,8 @@ from warmturn.workload.driver import Pacing
 NAMES = list(PRIORS)
 _CEILINGS = np.array([[ceiling(name)] for name in NAMES])
 _BASE_SPREAD = 0.8
-_TRAIT_SPREADS = {"engine": 0.3, "family": 0.25, "stack": 0.15}
-_OTHER_SPREAD = 0.35
+_TRAIT_SPREADS = {"engine": 0.1, "family": 0.2, "stack": 0.03}
+_OTHER_SPREAD = 0.25
 _NOISE = (0.25, 0.08)  # Of the logarithms of TTFT and TPOT.
 _LOG_NOISE = (0.03, 0.03)  # Of a log's mean latency and TPOT.
 _GROUP_ROWS = 3.0  # The runs of one model on one set-up err together, and count as this many.
@@ -154,7 +154,7 @@ class Unknowns:
 
 def _spread(trait: str, name: str) -> float:
     spread = _TRAIT_SPREADS.get(trait.partition(":")[0], _OTHER_SPREAD) if trait else _BASE_SPREAD
-    return spread / 2 if ceiling(name) == 1 else spread
+    return spread * PRIORS[name].doubt
 
 
 def _predict(part: Part, constants: Real) -> Real:
@@ -164,7 +164,7 @@ def _predict(part: Part, constants: Real) -> Real:
 def solve(
     unknowns: Unknowns, parts: Sequence[Part], left_out: str | None, start: Real, rounds: int
 ) -> Real:
-    """Levenberg-Marquardt under a Cauchy loss, so that runs with unrecorded troubles weigh little."""
+    """Levenberg-Marquardt under a Cauchy loss: runs with unrecorded troubles weigh little."""
     weights = np.concatenate([np.tile(p.weights * (p.models != left_out), 2) for p in parts])
     noise = np.concatenate([np.broadcast_to(p.noise, p.measured.shape).ravel() for p in parts])
     measured = np.concatenate([part.measured.ravel() for part in parts])
