@@ -1,13 +1,15 @@
-"""The disk tier: its eviction against LRU, and a conversation's next turn after kill -9.
+"""The disk tier's eviction against LRU, a turn after kill -9, and a hand-over followed by sleep.
 
 python benchmarks/kv.py eviction TRACE...
-python benchmarks/kv.py restart [--model MODEL] [--tokens 4000]
+python benchmarks/kv.py restart|handover [--model MODEL] [--tokens 4000]
 """
 
 import argparse
 import json
+import mmap
 import os
 import random
+import secrets
 import signal
 import tempfile
 import time
@@ -18,10 +20,13 @@ from pathlib import Path
 from servers import WARMTURN, get, print_markdown, serving
 
 from warmturn.core.retention import RANKS, Retention
+from warmturn.kv.orders import ORDERS_HEADER, PASS_HEADER
+from warmturn.kv.secret import SECRET_VARIABLE, cluster_pass
 from warmturn.workload.readers import read_trace
 
-COARSE_TOKENS = 512  # Smaller blocks are joined to this size, for speed.
-SHARES = (0.02, 0.05, 0.1, 0.25)
+JOINED = {64: 32}  # By block size: how many are taken as one, for speed.
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+SHARES = (0.03, 0.1, 0.3)
 
 
 def turns_of(path: str) -> tuple[list[tuple[float, list[int], list[int]]], int]:
@@ -29,7 +34,7 @@ def turns_of(path: str) -> tuple[list[tuple[float, list[int], list[int]]], int]:
     turns, requests = [], read_trace(path).requests
     for request in requests:
         ids, keys, sizes = request.hash_ids, [0], []
-        step = 1 if request.block_lengths else max(1, COARSE_TOKENS // request.block_size)
+        step = 1 if request.block_lengths else JOINED.get(request.block_size, 1)
         for start in range(0, len(ids) - step + 1, step):
             keys.append(hash((keys[-1], *ids[start : start + step])))
             if request.block_lengths:
@@ -64,11 +69,12 @@ def eviction(paths: list[str]) -> None:
     print_markdown(rows)
 
 
-def turn(url: str, ids: list[int], tokens: int = 16) -> tuple[dict, float]:
-    sampling = {"max_new_tokens": tokens, "sampling_seed": 1, "ignore_eos": True}
+def turn(url: str, ids: list[int], headers: dict[str, str] | None = None) -> tuple[dict, float]:
+    sampling = {"max_new_tokens": 16, "sampling_seed": 1, "ignore_eos": True}
     body = {"input_ids": ids, "sampling_params": sampling, "return_logprob": True, "stream": True}
-    direct, began = urllib.request.build_opener(urllib.request.ProxyHandler({})), time.monotonic()
-    with direct.open(f"{url}/generate", json.dumps(body).encode()) as reply:
+    request = urllib.request.Request(f"{url}/generate", json.dumps(body).encode(), headers or {})
+    began = time.monotonic()
+    with DIRECT.open(request) as reply:
         lines = [reply.readline()]
         first = time.monotonic() - began
         lines += reply.readlines()
@@ -105,9 +111,33 @@ def restart(model: str, tokens: int) -> None:
     print(f"The folder held {stored / 1e6:.0f} MB.")
 
 
+def handover(model: str, tokens: int) -> None:
+    def resident_mb(pid: int) -> int:
+        return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * mmap.PAGESIZE // 10**6
+
+    os.environ[SECRET_VARIABLE] = secrets.token_hex(16)
+    prompt = random.Random(0).choices(range(100, 300), k=tokens)
+    command = [*WARMTURN, "serve", model, "--quantization=int8", "--threads=1"]
+    with (
+        serving(*command, "--role=prefill") as prefill,
+        serving(*command, "--role=decode", "--enable-sleep-mode") as decode,
+    ):
+        orders = {PASS_HEADER: cluster_pass(), ORDERS_HEADER: json.dumps({"prefill": prefill.url})}
+        answers = [turn(decode.url, prompt, orders)[0], turn(prefill.url, prompt)[0]]
+        stats = json.loads(get(f"{decode.url}/stats"))
+        print({name: stats[f"kv_{name}"] for name in ("received_blocks", "fallbacks")})
+        print(f"Awake: {resident_mb(decode.pid)} MB")
+        for route in ("sleep", "wake_up"):
+            DIRECT.open(f"{decode.url}/{route}", b"").close()
+            print(f"After /{route}: {resident_mb(decode.pid)} MB")
+        answers.append(turn(decode.url, prompt)[0])
+    print(f"Cached after waking: {answers[-1]['cached_tokens']:,} of {tokens:,}")
+    print("Same bits:", len({str(about["output_token_logprobs"]) for about in answers}) == 1)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["eviction", "restart"])
+    parser.add_argument("what", choices=["eviction", "restart", "handover"])
     parser.add_argument("traces", nargs="*")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, default=4000)
@@ -115,4 +145,5 @@ if __name__ == "__main__":
     if arguments.what == "eviction":
         eviction(arguments.traces)
     else:
-        restart(arguments.model, arguments.tokens)
+        run = restart if arguments.what == "restart" else handover
+        run(arguments.model, arguments.tokens)

@@ -1,4 +1,4 @@
-"""`kv_cache_dir`: turns outlive eviction and the process, and whatever goes wrong is only a miss."""
+"""`kv_cache_dir`: turns outlive eviction and the process, and any fault is only a miss."""
 
 import errno
 import os
