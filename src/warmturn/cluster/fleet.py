@@ -123,7 +123,8 @@ class Fleet:
         """KV moves only between workers of one engine, and of ours only with the same numerics."""
         mechanism = self.router.settings.mechanism
         for other in self.members.values() if mechanism != "pd-colo" else ():
-            if other is member or other.adapter is None:
+            lost = other.up_since and not other.worker.up
+            if other is member or other.adapter is None or lost:
                 continue
             if other.adapter.engine != adapter.engine:
                 cause = f"{other.url} is a {other.adapter.engine} worker"

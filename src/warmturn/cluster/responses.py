@@ -1,7 +1,7 @@
 """Stored responses. The router keeps them, so that a conversation can change workers."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import msgspec
 from aiohttp import web
@@ -35,6 +35,8 @@ class ResponseDesk:
             earlier = self._store.conversation(tenant, previous)
             whole = earlier + [self._store.resolve(tenant, item) for item in items]
         except ApiError:
+            if tenant:  # The workers may not tell one key's responses from another's.
+                raise
             return None
         if whole != items:
             call.set("input", whole)
@@ -66,7 +68,7 @@ class ResponseDesk:
     async def stored(self, call: Call) -> web.Response:
         """GET and DELETE."""
         id, tenant, own = call.exchange.http.match_info["id"], call.caller.tenant, None
-        with suppress(ApiError):
+        with nullcontext() if tenant else suppress(ApiError):
             own = self._store.get(tenant, id).response
         if own is not None and call.method == "GET":
             return call.exchange.content(own, "application/json")

@@ -34,9 +34,8 @@ def start(case: Case, worker: Worker) -> Start:
         return own
     pull_s = speed.transfer_s(gain)
     compute_s = speed.work(held + gain, length) / speed.prefill_tokens_per_s
-    return (
-        Start(held + gain, peer, pull_s, compute_s) if pull_s + compute_s < own.compute_s else own
-    )
+    worthwhile = settings.pull or pull_s + compute_s < own.compute_s
+    return Start(held + gain, peer, pull_s, compute_s) if worthwhile else own
 
 
 def delay(case: Case, decode: Worker, prefill: Worker | None) -> float:

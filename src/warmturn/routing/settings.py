@@ -30,7 +30,8 @@ class RoutingSettings:
     decode_reuse
         Under pd-disaggregation, move only the blocks that the decode worker lacks.
     pull
-        Fetch a prefix from the peer that holds it. By default on under sticky and kv-aware.
+        Always, or never, fetch a prefix from the peer that holds it. By default sticky and
+        kv-aware do so when that is quicker than computing it.
     pull_min_tokens
         The fewest tokens worth fetching from a peer.
     direct_append_tokens
