@@ -53,7 +53,8 @@ class PoolPlan:
         return Speed(
             prefill_tokens_per_s=count / first,
             attention_tokens=1000 * first / max(later - first, first * 1e-6),
-            transfer_tokens_per_s=1 / max(self.token_link_s, 1e-12),
+            transfer_tokens_per_s=1
+            / max(self.token_link_s, self.cost.delays.handover_token_s, 1e-12),
             transfer_latency_s=self.link_latency_s + self.cost.delays.handover_s,
         )
 

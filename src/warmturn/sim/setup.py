@@ -1,5 +1,6 @@
 """From a cluster file to what the event loop runs, with a warning wherever it extrapolates."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -178,17 +179,16 @@ class _Builder:
             names=self._names(pool),
             role=role,
             limits=self._limits(tokens, seats, budget, settings.block_size or BLOCK_SIZE),
-            cost=Measured(profile, self._shape),
+            cost=Measured(profile.steps, profile.delays),
             kv_cache_tokens=tokens,
             accuracy=profile.accuracy,
             max_model_len=profile.max_model_len,
             kv_format=str(pool.profile),
         )
         layout = Layout(self._shape, "h100_sxm")  # Only for the size of the KV, at 2 bytes a value.
-        rate = settings.link_gb_per_s or _LOOPBACK_GB_PER_S
-        if profile.transfer_token_s and not settings.link_gb_per_s:
-            rate = _token_bytes(layout) / profile.transfer_token_s / 1e9
-        _connect(plan, layout, settings, rate)
+        # A measured transfer is all in the delays, as the engines' own threads do the copying.
+        rate = _LOOPBACK_GB_PER_S if profile.transfer_token_s is None else math.inf
+        _connect(plan, layout, settings, settings.link_gb_per_s or rate)
         self.warnings += caveats.of_profile(profile, pool, self._cluster, self._lengths.longest)
         return plan
 

@@ -10,6 +10,11 @@ from warmturn.sim.jobs import Job, SegmentTokens, Visit
 from warmturn.sim.nodes import Node, Port
 
 
+def _handing_over(receiver: Port, tokens: int) -> int:
+    delays = receiver.node.plan.cost.delays
+    return nanoseconds(delays.handover_s + tokens * delays.handover_token_s)
+
+
 class Trip:
     """Workers are asked through their inboxes, so they answer between steps, as live ones do."""
 
@@ -154,7 +159,7 @@ class Trip:
         else:
             assert self._peer is not None
             arrival = self._peer.send(port, now, own, length, last=True)
-            arrival += nanoseconds(port.node.plan.cost.delays.handover_s)
+            arrival += _handing_over(port, length - own)
             job.moved += length - own
         job.state = "fetching KV"
         job.transfer += arrival - now
@@ -183,8 +188,8 @@ class Trip:
 
     def _hand_over(self) -> None:
         assert self.prefill and self._prompt
-        job, delays = self.job, self.decode.node.plan.cost.delays
-        delay = max(self._arrival - self._clock.now, 0) + nanoseconds(delays.handover_s)
+        job, delay = self.job, max(self._arrival - self._clock.now, 0)
+        delay += _handing_over(self.decode, self._sent - self._held)
         job.state, job.transfer = "handing over", job.transfer + delay
         if job.cached is None:
             job.cached = self._prompt.request.cached_tokens

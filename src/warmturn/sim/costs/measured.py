@@ -1,6 +1,7 @@
 """A profile: what steps cost on a machine that was measured, and its stored form."""
 
 import math
+from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,7 +9,6 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from warmturn.sim.costs.shape import Shape
 from warmturn.sim.costs.stored import Accuracy, read_versioned
 from warmturn.sim.costs.work import Delays, Price, Real, Work
 
@@ -30,9 +30,6 @@ class StepTimes(msgspec.Struct, kw_only=True):
     pair_s: _Seconds  # For each query and key of a prompt.
     token_s: _Slopes  # For each token after each knot.
 
-    def as_list(self) -> list[float]:
-        return [self.step_s, self.sample_s, self.position_s, self.pair_s, *self.token_s]
-
 
 class Profile(msgspec.Struct, kw_only=True):
     version: int = VERSION
@@ -53,28 +50,37 @@ class Profile(msgspec.Struct, kw_only=True):
     largest_batch: _Size
     accuracy: Accuracy  # On the probes themselves.
 
+    @property
+    def delays(self) -> Delays:
+        moving = self.transfer_token_s or 0.0
+        return Delays(self.request_s, self.prompt_token_s, self.handover_s, moving)
+
 
 def read_profile(path: Path) -> Profile:
     return read_versioned(path, Profile, VERSION, "warmturn profile")
 
 
-def features(work: Work, shape: Shape | None) -> list[Real]:
-    """What a step's time is a weighted sum of."""
-    windowed = shape.window_layers / shape.layers if shape else 0.0
-    context = work.context * (1 - windowed) + work.window_context * windowed
-    pairs = work.pairs * (1 - windowed) + work.window_pairs * windowed
-    spans = pairwise((*KNOTS, math.inf))
-    tokens = [np.minimum(np.maximum(work.tokens - low, 0), high - low) for low, high in spans]
-    return [1, work.samples, context, pairs, *tokens]
+def _token_spans(tokens: Real) -> list[Real]:
+    return [np.clip(tokens - low, 0, high - low) for low, high in pairwise((*KNOTS, math.inf))]
+
+
+def features(work: Work) -> list[Real]:
+    """What a step's time is a weighted sum of. A window costs the same at any long context."""
+    return [
+        np.ones_like(work.tokens),
+        work.samples,
+        work.context,
+        work.pairs,
+        *_token_spans(work.tokens),
+    ]
 
 
 class Measured:
-    def __init__(self, profile: Profile, shape: Shape | None) -> None:
-        self.delays = Delays(profile.request_s, profile.prompt_token_s, profile.handover_s)
-        self._weights, self._shape = profile.steps.as_list(), shape
+    def __init__(self, steps: StepTimes, delays: Delays) -> None:
+        self.delays, self._steps = delays, steps
+        self._tokens_s = lru_cache(4096)(lambda n: float(np.dot(steps.token_s, _token_spans(n))))
 
     def price(self, work: Work) -> Price:
-        seconds = 0.0
-        for weight, feature in zip(self._weights, features(work, self._shape), strict=True):
-            seconds = seconds + weight * feature
-        return Price([seconds])
+        steps = self._steps
+        fixed = steps.step_s + self._tokens_s(work.tokens) + work.samples * steps.sample_s
+        return Price([fixed + work.pairs * steps.pair_s + work.context * steps.position_s])

@@ -62,6 +62,7 @@ class Delays(NamedTuple):
     request_s: float  # HTTP, templating and the queues between processes, both ways.
     token_s: float  # For each token of its prompt.
     handover_s: float  # For setting up a transfer of KV.
+    handover_token_s: float = 0.0  # For each token moved, where the engine itself copies it.
 
 
 class CostModel(Protocol):

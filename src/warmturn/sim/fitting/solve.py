@@ -10,9 +10,9 @@ from warmturn.sim.costs.parameters import PRIORS, Parameters, ceiling, traits
 from warmturn.sim.costs.work import Real
 from warmturn.sim.fitting.measurements import Benchmark, Log
 from warmturn.sim.fitting.predict import Colocated, Disaggregated, Weighted
-from warmturn.sim.fitting.spans import Steps
 from warmturn.sim.setup import Lengths, layout_of, prepare
 from warmturn.sim.simulation import Simulation
+from warmturn.sim.spans import Steps
 from warmturn.workload.driver import Pacing
 
 NAMES = list(PRIORS)

@@ -1,0 +1,153 @@
+"""Finds the times under which a simulation of the probes gives what was measured.
+
+A simulation says which steps lie before each first token and within each reply. The measured times
+are then linear in the unknowns. New times change the steps a little, so this is done a few times.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import msgspec
+import numpy as np
+
+from warmturn import core
+from warmturn.core.limits import blocks_for
+from warmturn.core.state import BLOCK_SIZE
+from warmturn.results.records import Record
+from warmturn.routing import RoutingSettings
+from warmturn.sim.costs.measured import KNOTS, Measured, Profile, StepTimes, features
+from warmturn.sim.costs.stored import Accuracy
+from warmturn.sim.costs.work import Real
+from warmturn.sim.metrics import SimulatedRecord
+from warmturn.sim.pools import PoolPlan
+from warmturn.sim.setup import Setup
+from warmturn.sim.simulation import Simulation
+from warmturn.sim.spans import Steps
+from warmturn.workload.driver import Pacing
+from warmturn.workload.trace import Trace
+
+_ROUNDS = 3
+_NOISE = 0.05  # An error beyond this share counts for less, as a hiccup of the machine would be.
+_SMOOTHNESS = 0.05
+
+
+def first_guess(token_s: float, step_s: float) -> StepTimes:
+    slopes = [token_s] * len(KNOTS)
+    return StepTimes(step_s=step_s, sample_s=0, position_s=0, pair_s=0, token_s=slopes)
+
+
+def fit_steps(profile: Profile, trace: Trace, measured: Sequence[Record]) -> Profile:
+    for _ in range(_ROUNDS):
+        simulation = _simulate(profile, trace, RoutingSettings())
+        steps, (real, simulated) = Steps(simulation.spans), _times(measured, simulation.records)
+        sent = np.array([record.arrival_s for record in simulation.records])
+        prompts = np.array([record.whole_prompt for record in simulation.records])
+        queued, first = (
+            sent + profile.request_s + prompts * profile.prompt_token_s,
+            sent + simulated[0],
+        )
+        table, ones = np.array(features(steps.work)).T, np.ones(len(sent))
+        to_first = np.column_stack([ones, prompts, steps.within(queued, first) @ table])
+        to_last = np.column_stack(
+            [0 * ones, 0 * ones, steps.within(first, first + simulated[1]) @ table]
+        )
+        # Each request of a crowd tells much the same as the others.
+        crowd = np.array(
+            [np.sum((sent <= time) & (first + simulated[1] >= time)) for time in first]
+        )
+        rows, weights = np.vstack([to_first, to_last]), np.concatenate([0.5 / crowd**2, 1 / crowd])
+        weights[: len(sent)][crowd == 1] = 1
+        request, prompt, step, sample, position, pair, *slopes = _solve(
+            rows, real.ravel(), weights, _smoothing(profile, rows.shape[1])
+        )
+        times = StepTimes(
+            step_s=step, sample_s=sample, position_s=position, pair_s=pair, token_s=slopes
+        )
+        profile = msgspec.structs.replace(
+            profile, steps=times, request_s=request, prompt_token_s=prompt
+        )
+    real, simulated = _times(measured, _simulate(profile, trace, RoutingSettings()).records)
+    ratios = np.vstack([real / simulated, simulated.sum(axis=0) / real.sum(axis=0)])
+    tenths = np.quantile(ratios, [0.1, 0.9], axis=1).T.round(3).tolist()
+    return msgspec.structs.replace(profile, accuracy=Accuracy(*map(tuple, tenths)))
+
+
+def fit_transfer(profile: Profile, trace: Trace, measured: Sequence[Record]) -> Profile:
+    """Whatever TTFT has beyond its steps, when a router sends each prompt through prefill."""
+    free = msgspec.structs.replace(profile, handover_s=0.0, transfer_token_s=0.0)
+    records = _simulate(free, trace, RoutingSettings(mechanism="pd-disaggregation")).records
+    real, simulated = (times[0] for times in _times(measured, records))
+    rows = np.array([(1, record.whole_prompt) for record in records], float)
+    fixed, token = _solve(rows, real, np.ones(len(real)), np.empty((0, 2)), known=simulated)
+    return msgspec.structs.replace(profile, handover_s=fixed, transfer_token_s=token)
+
+
+def _simulate(profile: Profile, trace: Trace, routing: RoutingSettings) -> Simulation:
+    limits = core.Limits(
+        [blocks_for(profile.kv_cache_tokens, BLOCK_SIZE)],
+        max_num_seqs=profile.max_num_seqs,
+        max_num_batched_tokens=profile.max_num_batched_tokens,
+    )
+    both = PoolPlan(
+        names=["worker"],
+        role="both",
+        limits=limits,
+        cost=Measured(profile.steps, profile.delays),
+        kv_cache_tokens=profile.kv_cache_tokens,
+        accuracy=profile.accuracy,
+    )
+    apart = [replace(both, names=["p"], role="prefill"), replace(both, names=["d"], role="decode")]
+    setup = Setup(routing, [both] if routing.mechanism == "pd-colo" else apart)
+    simulation = Simulation(setup, trace, Pacing(False, 1, len(trace.requests)), log=True)
+    simulation.run()
+    return simulation
+
+
+def _times(measured: Sequence[Record], simulated: Sequence[SimulatedRecord]) -> tuple[Real, Real]:
+    """For each, a row of TTFTs and a row of the times from first to last token."""
+    by_id = {record.request_id: record for record in measured}
+    real, virtual = (
+        np.array([(r.ttft_s or 0, (r.tpot_s or 0) * (r.output_length - 1)) for r in records]).T
+        for records in ([by_id[record.request_id] for record in simulated], simulated)
+    )
+    return np.maximum(real, 1e-6), np.maximum(virtual, 1e-6)
+
+
+def _smoothing(profile: Profile, unknowns: int) -> Real:
+    """Draws neighbouring slopes together, which settles those that no probe reached."""
+    changes = np.diff(np.eye(unknowns)[-len(KNOTS) :], axis=0)
+    return changes * _SMOOTHNESS / max(float(np.mean(profile.steps.token_s)), 1e-9)
+
+
+def _solve(rows: Real, times: Real, weights: Real, extra: Real, known: Real = 0) -> list[float]:
+    """Non-negative least squares of the relative errors, with outliers weighed down."""
+    rows, wanted = rows / times[:, None], 1 - known / times
+    scales = np.maximum(np.linalg.norm(rows, axis=0), 1e-30)
+    rows, extra, values = rows / scales, extra / scales, np.zeros(rows.shape[1])
+    trust = np.ones(len(rows))
+    for _ in range(8):
+        weighted = rows.T * weights * trust
+        values = _non_negative(weighted @ rows + extra.T @ extra, weighted @ wanted)
+        trust = 1 / np.hypot(1, (rows @ values - wanted) / _NOISE)
+    return [float(f"{value:.5g}") for value in values / scales]
+
+
+def _non_negative(curvature: Real, pull: Real) -> Real:
+    """Lawson and Hanson's active-set method, on the normal equations."""
+    values, free = np.zeros(len(pull)), np.zeros(len(pull), bool)
+    for _ in range(4 * len(pull)):
+        slack = np.where(free, 0, pull - curvature @ values)
+        if slack.max() <= 1e-10:
+            break
+        free[slack.argmax()] = True
+        while free.any():
+            best = np.zeros(len(pull))
+            best[free] = np.linalg.lstsq(curvature[np.ix_(free, free)], pull[free])[0]
+            if not (blocked := free & (best <= 0)).any():
+                values = best
+                break
+            shares = values / np.maximum(values - best, 1e-300)
+            first = np.flatnonzero(blocked)[shares[blocked].argmin()]
+            values = np.maximum(values + shares[first] * (best - values), 0)
+            values[first], free[first] = 0, False
+    return values
