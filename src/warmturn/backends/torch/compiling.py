@@ -7,13 +7,14 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from warmturn.backends.torch.program import PROLOGUE, Call, Kind, Program, Slot, entering
+from warmturn.checkpoints.cache import cache_home
 from warmturn.errors import ConfigError
 
 _environment = threading.Lock()
@@ -79,8 +80,7 @@ class CompileCache:
 
     def __init__(self, key: object) -> None:
         digest = hashlib.sha256(repr((torch.__version__, key)).encode()).hexdigest()[:24]
-        home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-        self.folder = home / "warmturn" / "compiled" / digest
+        self.folder = cache_home() / "compiled" / digest
         self.compilations = Compilations()
 
     @contextmanager

@@ -18,7 +18,7 @@ HEARTBEAT_S = 1.0
 _LENGTH = struct.Struct("<Q")
 
 
-class Start(msgspec.Struct, tag=True):
+class Start(msgspec.Struct, tag=True, array_like=True):
     rank: Rank
     settings: BackendSettings
     store: tuple[str, int]

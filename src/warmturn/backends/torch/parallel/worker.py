@@ -4,11 +4,13 @@ import os
 import socket
 import sys
 import threading
-import time
 import traceback
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from queue import SimpleQueue
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 import torch
 from torch import distributed
@@ -23,30 +25,30 @@ from warmturn.errors import ConfigError, InputError
 JOIN_TIMEOUT = timedelta(minutes=2)
 
 
-def serve(connection: socket.socket) -> NoReturn:
+def serve(connection: socket.socket, leave: Callable[[], None] = partial(os._exit, 0)) -> None:
+    """`leave` is called when the line ends, whatever the rank is doing."""
     host = "127.0.0.1" if connection.family == socket.AF_UNIX else connection.getsockname()[0]
-    line, inbox = Channel(connection), SimpleQueue[Any]()
+    line, inbox, ended = Channel(connection), SimpleQueue[Any](), threading.Event()
 
     def report(kind: Literal["beat", "answer", "refusal", "error"], value: object = None) -> None:
-        line.send(channel.encode(News(kind, channel.encode(value))))
+        with suppress(OSError):
+            line.send(channel.encode(News(kind, channel.encode(value))))
 
     def listen() -> None:
         try:
             while True:
                 inbox.put(line.receive(Start | Order))
         except (EOFError, OSError):
-            os._exit(0)
-        except BaseException:
+            pass
+        except Exception:
             traceback.print_exc()
-            os._exit(1)
+        leave()
+        ended.set()
+        inbox.put(None)
 
     def beat() -> None:
-        try:
-            while True:
-                report("beat")
-                time.sleep(channel.HEARTBEAT_S)
-        finally:
-            os._exit(0)
+        while not ended.wait(channel.HEARTBEAT_S):
+            report("beat")
 
     for task in (listen, beat):
         threading.Thread(target=task, daemon=True).start()
@@ -56,12 +58,13 @@ def serve(connection: socket.socket) -> NoReturn:
         report("refusal", str(error))
     except Exception as error:
         report("error", [f"{type(error).__name__}: {error}", traceback.format_exc()])
-    while True:  # Were it to leave now, its peers' errors might reach the engine before its own.
-        time.sleep(60)
+    ended.wait()  # Were it to leave now, its peers' errors might reach the engine before its own.
+    line.close()
 
 
-def _work(inbox: SimpleQueue[Any], host: str, answer: Any) -> None:
-    start: Start = inbox.get()
+def _work(inbox: SimpleQueue[Any], host: str, answer: Callable[[object], None]) -> None:
+    if not isinstance(start := inbox.get(), Start):
+        return
     rank, settings = start.rank, start.settings
     torch.set_num_threads(settings.threads)
     local = (1, 0) if settings.ray_address else (rank.stages * rank.shards, rank.index)
@@ -76,14 +79,14 @@ def _work(inbox: SimpleQueue[Any], host: str, answer: Any) -> None:
         )
     model = settings.source.build(checkpoint)
     answer(None)
-    inbox.get()  # All ranks are ready.
+    if inbox.get() is None:  # Or else all ranks are ready.
+        return
     with device.working():
         peers = Peers()
         store = distributed.TCPStore(*start.store, timeout=JOIN_TIMEOUT)
         peers.connect(store, host, rank, device, lambda: None)
         stage = Stage(model, settings, rank, device, peers)
-        while True:
-            order: Order = inbox.get()
+        while isinstance(order := inbox.get(), Order):
             method = getattr(Stage, order.method)
             result = method(stage, *map(channel.decode, order.arguments, channel.types_of(method)))
             if order.answered:
