@@ -68,7 +68,6 @@ def transformers_seconds(
     model: str, chats: list, size: int, dtype: str, args: argparse.Namespace
 ) -> tuple[float, int]:
     """The seconds taken and the chats answered, which --patience may keep below all."""
-    sys.modules["kernels"] = None  # Or transformers takes kernels.py here for its own package.
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
