@@ -21,7 +21,7 @@ from warmturn.errors import ConfigError
         ({"enable_prefix_caching": "no"}, "True or False"),
         ({"lora_modules": ["folder"]}, "NAME=PATH"),
         ({"lora_modules": {"a": "b"}, "max_loras": 0}, "max_loras of 1 or more"),
-        ({"speculative": "suffix"}, "speculative=suffix is not available"),
+        ({"speculative": "always"}, "speculative must be one of"),
         ({"tensor_parallel_size": 2}, 'tensor_parallel_size=2 needs backend="torch"'),
         ({"gpu_memory_utilization": 90}, "must be a share above 0 and at most 1"),
         ({"graph_mode": "ALL"}, "graph_mode must be one of NONE, PIECEWISE"),
