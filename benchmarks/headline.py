@@ -61,7 +61,8 @@ class Tuning(NamedTuple):
         ]
 
 
-# The first is the fastest that has been found.
+# The first is the default. Its hits are a point short of the ideal, and appending to a long
+# context, which is most of this trace's work, is faster with flash attention.
 TUNINGS = [
     Tuning(2),
     Tuning(2, flash="off"),

@@ -114,6 +114,7 @@ async def _read_stream(
 ) -> bool:
     """Returns whether the stream was closed with [DONE]."""
     loop, content = asyncio.get_running_loop(), response.content
+    timer: asyncio.TimerHandle
 
     def watch() -> None:
         # One timer per timeout, not one per chunk: this path runs 50,000 times a second.

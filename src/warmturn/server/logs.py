@@ -9,7 +9,7 @@ from typing import Any, TextIO
 logger = logging.getLogger("warmturn.server")
 
 
-def log(event: str, level: int = logging.INFO, **fields: Any) -> None:
+def log(event: str, level: int = logging.INFO, /, **fields: Any) -> None:
     logger.log(level, event, extra={"fields": fields})
 
 

@@ -47,7 +47,8 @@ class Blocks:
 def running_sums(values: Ints, counts: Ints) -> Ints:
     """Cumulative sums that restart after each count. They wrap at 64 bits."""
     sums = np.concatenate([[0], values.cumsum()])
-    return sums[1:] - np.repeat(sums[counts.cumsum() - counts], counts)
+    restarted: Ints = sums[1:] - np.repeat(sums[counts.cumsum() - counts], counts)
+    return restarted
 
 
 def _keys(requests: Sequence[TraceRequest], counts: Ints) -> tuple[Hashes, Ints]:

@@ -47,7 +47,8 @@ def sample(
 
 def first_turns(requests: Sequence[TraceRequest], turns: int) -> list[TraceRequest]:
     """Keeps the start of each session, and of the sub-agents that it starts by then."""
-    dropped_sessions, dropped_ids, kept = set(), set(), []
+    dropped_ids: set[str | None] = set()
+    dropped_sessions, kept = set(), []
     for request in requests:
         is_first = (request.turn or 1) == 1
         if is_first and request.parent_session_id and dropped_ids.intersection(request.after):

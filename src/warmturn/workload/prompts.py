@@ -114,7 +114,7 @@ class Prompts:
 
     def _made_up(self, source: _Source, length: int) -> Tokens:
         seed = mix(np.array([2 * source[0] + source[1]], np.uint64) ^ mix(np.array([self._salt])))
-        return self._words(seed + np.arange(length, dtype=np.uint64))
+        return self._words(np.add(seed, np.arange(length, dtype=np.uint64)))
 
     def _words(self, seeds: Hashes) -> Tokens:
         picks = mix(seeds) % np.uint64(len(self._vocabulary))

@@ -165,7 +165,7 @@ class GenerateWriter(Writer):
             self._add(output, "input", given[self._fields.prompt_start :])
             self._add(output, "output", rows(delta.token_ids, delta.logprobs, delta.top_logprobs))
         meta_info = self._meta_info(index, delta) | output.logprobs
-        reply = {"text": output.text, "output_ids": output.token_ids, "meta_info": meta_info}
+        reply: Json = {"text": output.text, "output_ids": output.token_ids, "meta_info": meta_info}
         if not self._fields.stream:
             self._replies[key] = reply
             return b""
@@ -198,7 +198,7 @@ class GenerateWriter(Writer):
 
     def _meta_info(self, index: int, delta: Delta) -> Json:
         generation, finish = self.generations[index], delta.finish
-        meta_info = {
+        meta_info: Json = {
             "id": generation.request.name,
             "finish_reason": finish and _finish_reason(generation, finish),
             "prompt_tokens": generation.prompt_tokens,
