@@ -68,7 +68,7 @@ class DiskStore:
         self._lock = threading.RLock()  # Never held while a block is read or written.
         # Only its indexes are used, with the number in a file's name as the block's.
         self._cache = Cache(replace(limits, num_blocks=[1] * len(limits.groups)))
-        self._retention: Retention[int] = Retention(ranks=1)
+        self._retention: Retention[int] = Retention()
         self._files: dict[int, Address | None] = {}  # None if it is of no use to this engine.
         self._scanned_at = self._planned_at = 0.0
         self._too_new = ""
