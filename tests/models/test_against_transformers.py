@@ -60,6 +60,7 @@ FAULTS = {
     "gemma3": {"sliding_window": WINDOW - 1},
     "gemma4": {"final_logit_softcapping": 6.1},
     "gemma4_moe": {"top_k_experts": 4},
+    "mellum": {"num_experts_per_tok": 2},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "gpt_oss": {"swiglu_limit": 1.6},
     "qwen3_5": {"output_gate_type": "sigmoid"},

@@ -38,6 +38,13 @@ def test_product(random, format, outputs, inputs):
 
 
 @each_format
+def test_large_inputs_of_one_sign_overflow_no_sum(random, format):
+    x = random.table(np.ones((VOCABULARY, 64)) * random.vector(VOCABULARY, 1))
+    matrix = random.matrix(format, [70], 64)
+    check(lambda ops: ops.linear(ops.embed(x), matrix), tolerance=rounding(format))
+
+
+@each_format
 def test_every_count_of_rows_up_to_two_tiles(random, format):
     x, matrix, chunks = random.inputs(64), random.matrix(format, [70], 64), range(1, 26)
     check(lambda ops: ops.linear(ops.embed(x), matrix), length=330, chunks=chunks)
@@ -59,7 +66,8 @@ def test_a_gated_product_and_the_next(random, format):
         return ops.gated_linear(ops.embed(x), gate_up, "silu")
 
     check(hidden)
-    check(lambda ops: ops.linear(hidden(ops), down), tolerance=rounding(format))
+    # Gated values have outliers, which make the rounding of their neighbours coarser.
+    check(lambda ops: ops.linear(hidden(ops), down), tolerance=2 * rounding(format))
 
 
 def test_parts_of_different_formats(random):
@@ -105,7 +113,9 @@ def experts(random, format, count, active, hidden, width, activation="silu", bia
 
 def check_experts(random, format, mixture, logits=None, **options):
     x = random.inputs(mixture.gate_up[0].inputs)
-    router = random.table(random.vector(VOCABULARY, len(mixture.down)) if logits is None else logits)
+    router = random.table(
+        random.vector(VOCABULARY, len(mixture.down)) if logits is None else logits
+    )
     return check(
         lambda ops: ops.mix_experts(ops.embed(x), ops.embed(router), mixture),
         tolerance=rounding(format),
