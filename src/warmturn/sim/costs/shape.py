@@ -207,6 +207,8 @@ def _attention(config: _Config, hidden: int, layers: int) -> dict[str, Any]:
         width = config.size("head_dim", default=max(1, hidden // heads))
         shared = 1 if config.values.get("multi_query") else heads
         kv_heads = config.size("num_key_value_heads", "num_kv_heads", default=shared)
+        if config.type == "gpt2":  # It reads neither key.
+            width, kv_heads = max(1, hidden // heads), heads
         gated = "linear_num_value_heads" in config.values
         split, unsplit = hidden * width * ((2 + gated) * heads + 2 * kv_heads), 0
         kv_values, prompt_flops, decode_flops = 2 * kv_heads * width, 4 * width, 4 * width

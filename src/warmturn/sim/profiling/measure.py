@@ -100,7 +100,7 @@ class Profiler:
             if not limits[name]:
                 limits[name], flag = _ASSUMED[name], "--" + name.replace("_", "-")
                 self.warn(
-                    f"The server does not tell its {name}: {limits[name]:,} is assumed. {flag} sets it."
+                    f"The server hides its {name}: {limits[name]:,} is assumed. {flag} sets it."
                 )
         own = adapter.engine == "warmturn"
         return Profile(

@@ -1,0 +1,134 @@
+"""Fed a live engine's arrivals and step times, the simulator takes the same steps."""
+
+import asyncio
+import time
+
+import pytest
+
+from tests.tiny import VOCAB_SIZE, tiny_model
+from warmturn import AsyncLLM, GenerationConfig
+from warmturn.core import Scheduler
+from warmturn.core.tokens import token_ids
+from warmturn.routing import RoutingSettings
+from warmturn.sim import traffic
+from warmturn.sim.clock import SECOND
+from warmturn.sim.costs.stored import Accuracy
+from warmturn.sim.costs.work import Delays, Price
+from warmturn.sim.pools import PoolPlan
+from warmturn.sim.setup import Setup
+from warmturn.sim.simulation import Simulation
+from warmturn.workload.driver import Pacing
+from warmturn.workload.prompts import Prompts
+from warmturn.workload.sharing import Sharing
+from warmturn.workload.synth import AgentLoad, synthesize
+from warmturn.workload.trace import Trace, TraceRequest
+
+LOAD = AgentLoad(
+    sessions=16,
+    turns=1,
+    system_length=80,
+    task_length=40,
+    output_length=70,
+    max_input_length=250,
+    session_rate=150,
+)
+
+
+class Witness:
+    """Notes what schedulers are given and what they decide, with requests numbered by arrival."""
+
+    def __init__(self, monkeypatch):
+        self.arrivals, self.steps, self.starts, self.limits = [], [], [], None
+        add, schedule = Scheduler.add, Scheduler.schedule
+        self._numbers = {}
+
+        def noting_add(scheduler, request, now):
+            self.limits, self._numbers[request] = scheduler.limits, len(self.arrivals)
+            self.arrivals.append((time.monotonic_ns(), request))
+            add(scheduler, request, now)
+
+        def noting_schedule(scheduler):
+            now, step = time.monotonic_ns(), schedule(scheduler)
+            if step is not None:
+                chunks = [
+                    (self._numbers[c.request], c.start, c.count, c.tables) for c in step.chunks
+                ]
+                self.steps.append((chunks, list(step.copies)))
+            self.starts.append((now, step is not None))
+            return step
+
+        monkeypatch.setattr(Scheduler, "add", noting_add)
+        monkeypatch.setattr(Scheduler, "schedule", noting_schedule)
+
+
+class Recorded:
+    """Each step lasts until the live engine next looked for one."""
+
+    delays = Delays(0, 0, 0)
+
+    def __init__(self, starts):
+        pairs = zip(starts, starts[1:], strict=False)
+        self._ends = iter([later for (_, ran), (later, _) in pairs if ran])
+        self.clock = None
+
+    def price(self, work):
+        if self.clock is None:  # The router's first guess at the speed.
+            return Price([1e-3])
+        return Price([(next(self._ends) - self.clock.now - 0.5) / SECOND])
+
+
+async def send_all(llm, requests, prompts):
+    async def send(index, request):
+        await asyncio.sleep(request.timestamp_s)
+        config = GenerationConfig(max_new_tokens=request.output_length, ignore_eos=True)
+        await llm.generate([prompts.prompt(index).tolist()], config)
+
+    await asyncio.gather(*(send(*each) for each in enumerate(requests)))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5"])
+def test_the_simulator_takes_the_steps_of_the_live_engine(family, start, monkeypatch):
+    requests = synthesize(LOAD)
+    prompts = Prompts(requests, Sharing.of(requests), range(3, VOCAB_SIZE), "salt")
+    options = {"kv_cache_tokens": 512, "max_num_batched_tokens": 48, "max_num_seqs": 6}
+    llm = start(tiny_model(family), AsyncLLM, **options)
+    with monkeypatch.context() as patch:
+        live = Witness(patch)
+        asyncio.run(send_all(llm, requests, prompts))
+        llm.close()
+
+    # A command that is obeyed between two steps takes effect at the second's start.
+    zero = live.arrivals[0][0]
+    starts = [(moment - zero, ran) for moment, ran in live.starts if moment >= zero]
+    starts.append((time.monotonic_ns() - zero, False))
+    arrivals = []
+    for number, (moment, request) in enumerate(live.arrivals):
+        seen_at = min(start for start, _ in starts if start >= moment - zero)
+        row = TraceRequest((seen_at + 8) / SECOND, request.prompt_length, request.max_new_tokens)
+        row.request_id = str(number)
+        arrivals.append(row)
+    cost = Recorded([(moment + 9, ran) for moment, ran in starts])  # Messages take a nanosecond.
+    plan = PoolPlan(
+        names=["worker-0"],
+        role="both",
+        limits=live.limits,
+        cost=cost,
+        kv_cache_tokens=512,
+        accuracy=Accuracy((1, 1), (1, 1), (1, 1)),
+    )
+    # Of several blocks that match equally far, the tokens' values decide which one is copied.
+    spelt = [token_ids(r.tokens.piece(0, r.prompt_length)) for _, r in live.arrivals]
+    segments = [[(token, end) for end, token in enumerate(each, 1)] for each in spelt]
+    monkeypatch.setattr(traffic, "prompt_segments", lambda _, index: segments[index])
+    simulated = Witness(monkeypatch)
+    simulation = Simulation(
+        Setup(RoutingSettings(), [plan]), Trace(arrivals, "live"), Pacing(), skip=False
+    )
+    cost.clock = simulation.clock
+    simulation.run()
+
+    assert simulated.steps == live.steps
+    counts = [(r.preemptions, r.cached_tokens) for _, r in live.arrivals]
+    rows = sorted(simulation.records, key=lambda record: int(record.request_id))
+    assert [(row.preemptions, row.cached_tokens) for row in rows] == counts
+    assert all(map(any, zip(*counts, strict=True))), "no preemption or no hit happened"

@@ -1,0 +1,122 @@
+"""Seeded random clusters: nothing is lost, counts hold, and skipping steps changes nothing."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from tests.sim.support import MODELS, run, toml, written
+from warmturn.sim.lane import Lane
+from warmturn.workload.driver import Pacing
+from warmturn.workload.synth import AgentLoad, synthesize
+from warmturn.workload.trace import Trace
+
+ARCHITECTURES = ("colocated", "disaggregated", "split")
+SEEDS = 20
+
+
+def random_case(architecture, seed):
+    rng = random.Random(f"{architecture} {seed}")
+    model = rng.choice(list(MODELS))
+    load = AgentLoad(
+        sessions=rng.randint(4, 9),
+        turns=rng.randint(1, 3),
+        system_length=rng.choice([0, 32]),
+        task_length=24,
+        append_length=12,
+        output_length=40,
+        max_input_length=150,
+        session_rate=rng.choice([20, 1000]),
+        think_time=0.05,
+        seed=seed,
+    )
+    requests = synthesize(load)
+    longest = max(request.input_length + request.output_length for request in requests)
+
+    def pool(role):
+        keys = {
+            "role": role,
+            "count": rng.choice([1, 1, 2, 3]),
+            "kv_cache_tokens": longest + rng.choice([0, 16, 64, 5000]),
+            "max_num_seqs": rng.choice([2, 5, 64]),
+            "max_num_batched_tokens": rng.choice([7, 48, 512]),
+            "data_parallel_size": rng.choice([1, 1, 1, 2]),
+            "enable_prefix_caching": rng.random() < 0.85,
+        }
+        return keys | (
+            {} if role == "attention" else {"pipeline_parallel_size": rng.choice([1, 1, 3])}
+        )
+
+    pools = [pool("both")]
+    if architecture == "disaggregated":
+        pools = [pool("prefill"), pool("decode")]
+    elif architecture == "split":
+        pools = [pool("attention"), {"role": "ffn", "count": rng.randint(1, 3)}]
+        pools += [pool("prefill")] * (rng.random() < 0.7)
+    router = {"policy": rng.choice(["round-robin", "least-loaded", "sticky", "kv-aware"])}
+    if any(each["role"] == "prefill" for each in pools):
+        router["mechanism"] = rng.choice(["pd-disaggregation", "kvcache-centric"])
+        router["admission"] = rng.choice(["router", "worker"])
+        router["decode_reuse"] = rng.random() < 0.5
+    simulate = {"block_size": rng.choice([4, 16]), "micro_batches": rng.randint(1, 4)}
+    if rng.random() < 0.2:
+        simulate["acceptance_rate"] = rng.random()
+    if rng.random() < 0.3:
+        simulate["host_cache_gb"] = 1
+    if rng.random() < 0.4:
+        names = [f"{each['role'].replace('both', 'worker')}-0" for each in pools]
+        simulate["failures"] = [
+            {"worker": rng.choice(names), "at_s": rng.random(), "for_s": rng.random() / 2}
+            for _ in range(rng.randint(1, 3))
+        ]
+    pacing = Pacing(False, 1, rng.randint(2, 8)) if rng.random() < 0.3 else Pacing()
+    return toml(*pools, router=router, simulate=simulate), Trace(requests, "random"), model, pacing
+
+
+def blocks(simulation):
+    return [
+        (pool.free, [list(each) for each in pool.cached], pool.evictions)
+        for replica in simulation.replicas
+        for lane in replica.lanes
+        for pool in lane.scheduler.cache.pools
+    ]
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_request_finishes_with_its_own_counts(architecture, monkeypatch):
+    settle, seen = Lane.settle, Counter()
+
+    def checked_settle(lane):
+        seen["skipped"] += lane.coast.done if lane.coast else 0
+        settle(lane)
+        lane.scheduler.check_invariants()
+
+    monkeypatch.setattr(Lane, "settle", checked_settle)
+    for seed in range(SEEDS):
+        text, trace, model, pacing = random_case(architecture, seed)
+        simulation, summary = run(text, trace, model, pacing)
+        asked = {r.request_id: (r.input_length, r.output_length, None) for r in trace.requests}
+        got = {r.request_id: (r.input_length, r.output_length, r.error) for r in simulation.records}
+        assert got == asked and len(simulation.records) == len(asked), seed
+        for row in simulation.records:
+            assert row.queue_s + row.prefill_s + row.transfer_s == pytest.approx(row.ttft_s), seed
+            decoding = (row.tpot_s or 0) * (row.output_length - 1)
+            assert row.ttft_s + decoding == pytest.approx(row.latency_s), seed
+            assert row.queue_s >= 0 and 0 < row.execution_s <= row.latency_s, seed
+            assert row.preemptions or row.retries or not row.recomputed_tokens, seed
+            seen["retries"] += row.retries
+            seen["moved"] += row.kv_transfer_blocks
+            seen["loaded"] += row.tier_tokens
+            seen["preempted in decode"] += (
+                row.preemptions > 0 and row.recomputed_tokens > row.input_length
+            )
+        simulation.traffic.router.check_invariants()
+        assert not simulation.traffic.router.in_flight, seed
+        for replica in simulation.replicas:
+            seen["bubbles"] += summary.simulation.replicas[replica.name].bubbles > 0
+            assert not any(lane.assigned or lane.landing for lane in replica.lanes), seed
+
+        stepped, its_summary = run(text, trace, model, pacing, skip=False)
+        assert written(stepped, its_summary) == written(simulation, summary), seed
+        assert blocks(stepped) == blocks(simulation), seed
+    assert all(seen.values()) and len(seen) == 6, seen
