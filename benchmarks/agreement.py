@@ -13,6 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from peer import model_name
 from servers import METRONOME, WARMTURN, even_trace, print_markdown, replay, serving
 
@@ -30,15 +31,22 @@ FIGURES = {
 }
 
 
+def tokenizer_folder() -> Path:
+    """Given a hub name, aiperf goes online, or offline wants the whole repository."""
+    names = ("config.json", "tokenizer_config.json", "tokenizer.json")
+    files = [try_to_load_from_cache(MODEL, name) or hf_hub_download(MODEL, name) for name in names]
+    return Path(files[0]).parent
+
+
 def aiperf(tool: Path, url: str, requests: int, concurrency: int, folder: Path) -> dict:
     words = [tool, "profile", "--model", MODEL, "--url", url, "--artifact-dir", folder]
     words += ["--endpoint-type", "completions", "--streaming", "--use-server-token-count"]
     words += ["--isl", INPUT, "--osl", OUTPUT, "--extra-inputs", "ignore_eos:true", "temperature:0"]
     words += ["--request-count", requests, "--concurrency", concurrency]
     words += ["--workers-max", 1, "--record-processors", 1, "--ui", "none"]
-    words += ["--no-gpu-telemetry", "--no-server-metrics"]
-    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, env=offline)
+    words += ["--no-gpu-telemetry", "--no-server-metrics", "--tokenizer", tokenizer_folder()]
+    private = os.environ | {"HF_HUB_OFFLINE": "", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, env=private)
     if done.returncode:
         sys.exit(f"aiperf failed:\n{(done.stdout + done.stderr)[-3000:]}")
     return json.loads((folder / "profile_export_aiperf.json").read_text())
