@@ -2,6 +2,8 @@ from functools import cache
 
 import pytest
 
+from tests.kv.conftest import own_secret  # noqa: F401
+from tests.server.conftest import serve  # noqa: F401
 from tests.speculation.support import with_mtp
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.engine.support import bits, greedy, tokens, write_adapter
+from tests.kv.support import continued, turn
 from tests.speculation.support import few_tokens, outcomes
 from tests.tiny import VOCAB_SIZE, tiny_model
 from warmturn import GenerationConfig
@@ -75,23 +76,23 @@ def test_answers_keep_their_bits_in_a_batch_and_under_preemption(start, case, tm
         assert llm.stats().kv_used_tokens == 0
 
 
-def test_the_next_turn_is_exact_after_a_hand_over_and_a_sleep(start, case, tmp_path):
+def test_answers_keep_their_bits_across_a_hand_over_and_a_sleep(serve, case):
     model, options = case
-    config = GenerationConfig(**COMMON, seed=3, logit_bias=few_tokens(2))
-    plain, first = start(model, speculative="off"), start(model, **options)
-    [reply] = first.generate([tokens(110)], config)
-    prompt = tokens(110) + reply.token_ids + tokens(5, 1)
-    [expected] = plain.generate([prompt], config)
-
-    first.kv.dump(tmp_path / "cache")
-    second = start(model, **options)
-    assert second.kv.load(tmp_path / "cache").blocks > 0
-    second.kv.sleep()
-    second.kv.wake_up()
-    [output] = second.generate([prompt], config)
-    assert bits(output) == bits(expected)
-    assert output.cached_tokens > 135
-    assert second.stats().accepted_tokens > 0
+    plain = serve(model, speculative="off")
+    prefill, decode = (serve(model, role=role, **options) for role in ("prefill", "decode"))
+    bias = {str(token): value for token, value in few_tokens(2).items()}
+    sampling = {"max_new_tokens": 60, "sampling_seed": 1, "temperature": 2.0, "logit_bias": bias}
+    fields, prompt = {"sampling_params": sampling}, tokens(110)
+    for earlier in (0, 160):
+        answer, report = turn(decode, prompt, fields, prefill=prefill.url)
+        assert answer == turn(plain, prompt, fields)[0]
+        assert report["kv_transfer_blocks"] > 0 and report["kv_fallbacks"] == 0
+        assert report["cached_tokens"] >= earlier
+        prompt = continued(prompt, answer, tokens(70, 1))
+        decode.settle()
+        decode.llm.kv.sleep()
+        decode.llm.kv.wake_up()
+    assert min(outcomes(decode.llm).values()) > 0, outcomes(decode.llm)
 
 
 @pytest.mark.parametrize(

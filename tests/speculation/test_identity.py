@@ -129,7 +129,7 @@ def test_a_table_that_would_be_held_twice_stops_the_boot(start):
 def test_roles_that_disagree_on_ple_mode_stop_the_boot(start, monkeypatch):
     built_with(monkeypatch, "draft", ple_mode="device")
     options = {"speculative": "draft", "draft_model": tiny_model("gemma4")}
-    with pytest.raises(ConfigError, match="target on PP0_TP0 runs offload, the draft .* device"):
+    with pytest.raises(ConfigError, match=r"target on PP0_TP0 runs offload, the draft .* device"):
         start(tiny_model("qwen4_moe"), **options, ple_mode="offload", allow_mode_mismatch=True)
 
 

@@ -5,14 +5,14 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from tests.engine.support import edited_model, greedy, tokens
-from tests.speculation.support import MTP_FAMILIES, few_tokens, outcomes
+from tests.speculation.support import MTP_FAMILIES, few_tokens
 from tests.tiny import reference_model, tiny_model
 from warmturn import GenerationConfig
 from warmturn.engine.speculation.drafter import Guesser
 from warmturn.errors import ConfigError
 
 CONFIG = GenerationConfig(
-    max_new_tokens=40, seed=0, temperature=4.0, logit_bias=few_tokens(2), ignore_eos=True
+    max_new_tokens=40, seed=0, temperature=2.0, logit_bias=few_tokens(4), ignore_eos=True
 )
 
 
@@ -70,7 +70,7 @@ def test_logits_match_transformers(start, mtp_model, drafted, family):
     llm.generate([prompt[:80]], greedy(1, logit_bias={prompt[80]: 100}))
     [output] = llm.generate([prompt], CONFIG)
     assert output.cached_tokens == 80
-    assert min(outcomes(llm).values()) > 0, outcomes(llm)
+    assert 0 < llm.stats().accepted_tokens < llm.stats().draft_tokens
 
     reference = Reference(mtp_model(family), prompt + output.token_ids)
     first_guesses = reference.logits(len(reference.ids))

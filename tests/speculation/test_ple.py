@@ -9,16 +9,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
-from tests.engine.support import bits, greedy, tokens
+from tests.checkpoints.test_quantized_models import fp8, gptq
+from tests.engine.support import bits, edited_model, greedy, tokens
 from tests.tiny import VOCAB_SIZE, tiny_model
 from warmturn.backends.ple.owner import Owner
 from warmturn.backends.ple.wire import Ask
 from warmturn.checkpoints import open_checkpoint
+from warmturn.engine import machine
 from warmturn.engine.messages import Identify
 from warmturn.errors import ConfigError
 from warmturn.models import build_model
 from warmturn.models.source import ModelSource
+
+ROUND = {"vocab_size": 352, "vocab_size_per_layer_input": 352}  # As GPTQ packs rows by eight.
 
 
 @pytest.fixture(autouse=True)
@@ -63,6 +68,27 @@ def test_the_three_modes_give_the_same_bits(start, family):
         backends = [llm.identity()["identities"][0]["ple_backend"] for llm in (offload, pull)]
         assert backends == ["MappedTable@mmap", "PulledTable@unix"]
     assert seen[0] != seen[1] != seen[2]
+
+
+@pytest.mark.parametrize(("method", "dtype"), [(gptq, "q4_min"), (fp8, "f32")])
+def test_a_quantised_table_gives_the_same_bits_too(start, tmp_path, method, dtype):
+    tensors = load_file(tiny_model("gemma4", aligned=True, **ROUND) / "model.safetensors")
+    name = "model.embed_tokens_per_layer.weight"
+    tensors |= method(name, tensors.pop(name))[0]
+    settings = {"quant_method": method.__name__, "bits": 4, "group_size": 32, "sym": False}
+    plain = tiny_model("gemma4", aligned=True, **ROUND)
+    model = edited_model(tmp_path, plain, "config.json", quantization_config=settings)
+    save_file({k: np.ascontiguousarray(v) for k, v in tensors.items()}, model / "model.safetensors")
+    device, offload, pull = (start(model, ple_mode=mode) for mode in ("device", "offload", "pull"))
+    assert answers(device) == answers(offload) == answers(pull)
+    [line] = offload.identity()["identities"]
+    assert (line["ple_backend"], line["ple_weight_dtype"]) == ("MappedTable@pread", dtype)
+
+
+def test_a_table_that_does_not_fit_points_to_offload(start, monkeypatch):
+    monkeypatch.setattr(machine, "available_memory", lambda: 10**6)
+    with pytest.raises(ConfigError, match=r"Too little memory.*ple_mode offload"):
+        start(tiny_model("gemma4"))
 
 
 def test_a_table_that_lies_elsewhere_is_not_counted_with_the_weights(start):
