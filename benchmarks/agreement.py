@@ -31,11 +31,15 @@ FIGURES = {
 }
 
 
-def tokenizer_folder() -> Path:
-    """Given a hub name, aiperf goes online, or offline wants the whole repository."""
+def tokenizer_cache(folder: Path) -> Path:
+    """A hub cache that looks whole: offline, aiperf refuses one that lacks any listed file."""
     names = ("config.json", "tokenizer_config.json", "tokenizer.json")
     files = [try_to_load_from_cache(MODEL, name) or hf_hub_download(MODEL, name) for name in names]
-    return Path(files[0]).parent
+    repository = Path(files[0]).parents[2]
+    (folder / repository.name).mkdir(parents=True)
+    for part in ("refs", "snapshots"):
+        (folder / repository.name / part).symlink_to(repository / part)
+    return folder
 
 
 def aiperf(tool: Path, url: str, requests: int, concurrency: int, folder: Path) -> dict:
@@ -44,9 +48,10 @@ def aiperf(tool: Path, url: str, requests: int, concurrency: int, folder: Path) 
     words += ["--isl", INPUT, "--osl", OUTPUT, "--extra-inputs", "ignore_eos:true", "temperature:0"]
     words += ["--request-count", requests, "--concurrency", concurrency]
     words += ["--workers-max", 1, "--record-processors", 1, "--ui", "none"]
-    words += ["--no-gpu-telemetry", "--no-server-metrics", "--tokenizer", tokenizer_folder()]
-    private = os.environ | {"HF_HUB_OFFLINE": "", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, env=private)
+    words += ["--no-gpu-telemetry", "--no-server-metrics"]
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    offline["HF_HUB_CACHE"] = str(tokenizer_cache(folder.with_name(f"{folder.name}-hub")))
+    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, env=offline)
     if done.returncode:
         sys.exit(f"aiperf failed:\n{(done.stdout + done.stderr)[-3000:]}")
     return json.loads((folder / "profile_export_aiperf.json").read_text())
