@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("USE_HUB_KERNELS", "0")  # Or transformers may fetch kernels of its own.
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
