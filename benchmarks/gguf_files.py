@@ -20,6 +20,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import fmean
@@ -117,8 +118,11 @@ def theirs(post: Callable[..., Any], tokens: int) -> tuple[list[Answer], list[li
     ids = [post("/tokenize", content=text, add_special=True)["tokens"] for text in texts]
     answers = []
     for prompt in ids[:-1]:
-        reply = post("/completion", prompt=prompt, n_predict=tokens, temperature=0, n_probs=1)
-        steps = reply["completion_probabilities"]
+        options = {"n_predict": tokens, "temperature": 0, "n_probs": 1, "return_tokens": True}
+        reply = post("/completion", prompt=prompt, **options)
+        # It gives no probability for a token that is part of a character, so stop before one.
+        pairs = zip(reply["completion_probabilities"], reply["tokens"], strict=False)
+        steps = [step for step, _ in takewhile(lambda pair: pair[0]["id"] == pair[1], pairs)]
         answers.append(Answer(prompt, [s["id"] for s in steps], [s["logprob"] for s in steps]))
     return answers, ids
 
