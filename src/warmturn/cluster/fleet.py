@@ -26,14 +26,18 @@ _POLL_S = 0.02
 
 class Fleet:
     def __init__(
-        self, http: aiohttp.ClientSession, settings: RoutingSettings, options: RouterOptions
+        self,
+        http: aiohttp.ClientSession,
+        settings: RoutingSettings,
+        options: RouterOptions,
+        transient: bool,
     ) -> None:
         self.router = Router(settings)
         self.conversations = Conversations(self.router)
         self.options = options
         self.members: dict[Worker, Member] = {}
         self.settled = False  # The wait for the first workers is over.
-        self._http = http
+        self._http, self._transient = http, transient
         self._numbers: Counter[str] = Counter()
         self._names: dict[str, set[str]] = {}  # The addresses last found for each DNS name.
         self._leaving: set[Member] = set()
@@ -73,7 +77,7 @@ class Fleet:
         key = options.worker_api_key or next(iter(options.api_key), None)
         link = Link(self._http, url, key and key.strip(), options.health_timeout)
         member = Member(worker, link, self.router, self.conversations, options, self._accept)
-        self.members[worker] = member
+        self.members[worker], member.relearns = member, not self._transient
         return member
 
     def drain(self, member: Member, draining: bool = True) -> None:
@@ -108,12 +112,12 @@ class Fleet:
             check_roles(self.router.settings.mechanism, {m.worker.role for m in members})
         self.settled = True
 
-    async def stop(self, release: bool) -> None:
+    async def stop(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         self.flush()
-        await asyncio.gather(*(member.stop(release) for member in self.members.values()))
+        await asyncio.gather(*(member.stop(self._transient) for member in self.members.values()))
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := asyncio.create_task(work))

@@ -37,7 +37,8 @@ class Job:
     def appendable(self) -> bool:
         """Whether its new tokens can be sent without those of the turns before."""
         call = self.call
-        plain = not (self.prompt.batch or call.get("session_params") or call.get("return_logprob"))
+        scores_prompt = call.get("logprob_start_len") not in (None, -1)
+        plain = not (self.prompt.batch or call.get("session_params") or scores_prompt)
         tokens = call.path == "/generate" and self.prompt.exact and self.history is None
         return tokens and plain and call.sampling("n") in (None, 1)
 

@@ -33,6 +33,7 @@ class Member:
         """`accept` raises `ConfigError` for a worker that does not suit the others."""
         self.worker, self.link, self.url = worker, link, link.url
         self.given_role = worker.role
+        self.relearns = True  # It takes over the sessions of earlier routers.
         self.adapter: Adapter | None = None
         self.problem: str | None = "it has not been asked yet"
         self.unfit: ConfigError | None = None
@@ -159,7 +160,7 @@ class Member:
         worker.capacity, worker.standalone = adapter.capacity, adapter.standalone
         worker.pull_group = adapter.numerics
         self._router.set_role(worker, role)
-        await self._sync(adapter, relearn=True)
+        await self._sync(adapter, relearn=self.relearns)
         self.problem, self.up_since = None, clock()
         self._router.set_up(worker, True)
         self._closable.set()

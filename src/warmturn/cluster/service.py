@@ -44,18 +44,18 @@ async def routing(
     workers: Sequence[tuple[str, Role]],
     settings: RoutingSettings,
     options: RouterOptions,
-    release: bool = False,
+    transient: bool = False,
 ) -> AsyncIterator[RouterService]:
     """Listens on the running loop. /health is 503 until `fleet.settle()` has returned.
 
-    Workers keep their sessions for the next router, unless `release` is set.
+    A `transient` router takes over no other's sessions, and closes its own when it ends.
     """
     async with AsyncExitStack() as stack:
         port = DEFAULT_PORT if options.port is None else options.port
         listener = stack.enter_context(listen(options.host, port))
         http = await stack.enter_async_context(connect(options.health_timeout))
-        fleet = Fleet(http, settings, options)
-        stack.push_async_callback(fleet.stop, release)
+        fleet = Fleet(http, settings, options, transient)
+        stack.push_async_callback(fleet.stop)
         for address, role in workers:
             fleet.add(address, role)
         recording = Recording(options.record_trace) if options.record_trace else None

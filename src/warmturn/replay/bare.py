@@ -30,7 +30,7 @@ class BareWorkers:
         from warmturn.cluster.service import routing
 
         own = RouterOptions(port=0, api_key=(key,) if key else (), startup_wait=STARTUP_WAIT_S)
-        async with routing(self.workers, self.settings, own, release=True) as service:
+        async with routing(self.workers, self.settings, own, transient=True) as service:
             await service.fleet.settle()
             down = [m for m in service.fleet.members.values() if not m.worker.up]
             if down or not service.fleet.ready:
