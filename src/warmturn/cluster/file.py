@@ -182,7 +182,7 @@ def _router(table: dict[str, Any], pools: Iterable[Pool]) -> tuple[RoutingSettin
         raise ConfigError("Attention workers and ffn workers need each other. Add the other pool.")
     decoding = "decode" if "prefill" in roles else "both"
     routed = {decoding if role == "attention" else role for role in roles - {"ffn"}}
-    defaults = {"mechanism": default_mechanism(routed)}
+    defaults: dict[str, Any] = {"mechanism": default_mechanism(routed)}
     routing = RoutingSettings(**defaults | _typed(table, RoutingSettings, "[router]"))
     check_roles(routing.mechanism, routed)
     router = _typed(table, RouterOptions, "[router]")

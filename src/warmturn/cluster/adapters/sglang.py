@@ -233,9 +233,9 @@ class Sglang(Reporting):
             replies = list(enumerate(whole if isinstance(whole := loads(body), list) else [whole]))
         for _, reply in replies:
             if status == 200 and is_error(reply):
-                error = part(reply, "error") or part(reply, "meta_info", "finish_reason")
-                status = count(part(error, "code"), part(error, "status_code")) or 500
-                body = msgspec.json.encode({"error": error})
+                told = part(reply, "error") or part(reply, "meta_info", "finish_reason")
+                status = count(part(told, "code"), part(told, "status_code")) or 500
+                body = msgspec.json.encode({"error": told})
         Refused.check(self.link.url, status, body)
         logprobs = ((index, part(r, "meta_info", "input_token_logprobs")) for index, r in replies)
         return {index: listed for index, listed in logprobs if listed and isinstance(listed, list)}
