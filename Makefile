@@ -8,13 +8,19 @@ BIN := $(VENV)/bin
 # Python files are used in place. A change to any of these needs a new build.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: run test lint format
+.PHONY: run test test-gpu bench-gpu lint format
 
 run: $(VENV)/installed
 	$(BIN)/warmturn serve $(MODEL) $(ARGS)
 
 test: $(VENV)/installed-dev
 	$(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile $(ARGS)
+
+test-gpu: $(VENV)/installed-dev
+	WARMTURN_TEST_GPU=1 $(BIN)/pytest tests/torch_backend tests/models/test_torch_backend.py $(ARGS)
+
+bench-gpu: $(VENV)/installed-dev
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -5,6 +5,7 @@ import socket
 import threading
 from collections import Counter
 from contextlib import contextmanager
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -55,7 +56,7 @@ class PretendGpu(Gpu):
 
     isa, groups_products = "sm90", True
     upload, download, release = Device.upload, Device.download, Device.release
-    seen = Counter()
+    seen: ClassVar = Counter()
 
     def __init__(self, name, dtype, *_):
         super().__init__(torch.device("cpu"), "bfloat16" if dtype == "auto" else dtype)

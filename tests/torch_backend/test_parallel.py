@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -98,7 +99,7 @@ def test_blocks_move_between_any_two_layouts(family, threads):
     for backend in backends:
         backend.load([2] * len(groups))
     backends[0].launch(known[:41], [Span(0, 41, [[0]] * len(groups))], [])  # Still in flight.
-    for block, (sender, receiver) in enumerate(zip(backends, backends[1:], strict=False)):
+    for block, (sender, receiver) in enumerate(pairwise(backends)):
         for group in groups:
             receiver.import_block(group, 1, 41, sender.export_block(group, block, 41))
     with pytest.raises(ValueError, match="bytes"):

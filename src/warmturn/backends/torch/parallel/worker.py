@@ -8,7 +8,6 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from functools import partial
 from queue import SimpleQueue
 from typing import Any, Literal
 
@@ -25,7 +24,7 @@ from warmturn.errors import ConfigError, InputError
 JOIN_TIMEOUT = timedelta(minutes=2)
 
 
-def serve(connection: socket.socket, leave: Callable[[], None] = partial(os._exit, 0)) -> None:
+def serve(connection: socket.socket, leave: Callable[[], None] = lambda: os._exit(0)) -> None:
     """`leave` is called when the line ends, whatever the rank is doing."""
     host = "127.0.0.1" if connection.family == socket.AF_UNIX else connection.getsockname()[0]
     line, inbox, ended = Channel(connection), SimpleQueue[Any](), threading.Event()
