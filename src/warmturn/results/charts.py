@@ -59,6 +59,8 @@ def sections(runs: Sequence[Run]) -> dict[str, list[Chart]]:
 
 
 _SHARE = {"tickformat": ".0%", "range": [0, 1.02]}
+_TICKS = [float(f"{factor}e{power}") for power in range(-6, 7) for factor in (1, 3)]
+_LOG_SECONDS = {"type": "log", "tickvals": _TICKS, "ticktext": [f"{tick:g}" for tick in _TICKS]}
 _NO_DATA = "No run measured this."
 
 
@@ -106,7 +108,7 @@ def _distribution(runs: Sequence[Run], title: str, of: Callable[[Record], float 
         each["marker"]["size"] = 3
     low = min((each["x"][0] for each in series), default=0)
     wide = low > 0 and max(each["x"][-1] for each in series) > 20 * low
-    scale = {"type": "log", "dtick": "D2"} if wide else {"rangemode": "tozero"}
+    scale = _LOG_SECONDS if wide else {"rangemode": "tozero"}
     layout = _axes("seconds", "requests this fast", scale, _SHARE)
     return Chart(title, series, layout, "" if series else _NO_DATA)
 
