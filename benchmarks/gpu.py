@@ -1,4 +1,4 @@
-"""Times the torch backend on a GPU, through the server, with random weights of Llama-3.1-8B's shape.
+"""Times the torch backend on a GPU, through the server, on random weights of Llama-3.1-8B.
 
 It downloads nothing, but writes 16 GB to a temporary folder. Other flags go to `warmturn serve`.
 """
@@ -161,12 +161,9 @@ def main() -> None:
             step, first = load(*DECODE, 1, 4)[1], load(*PREFILL, 1, 8)[0]
             flops, read = work(config, PREFILL[0] // shrink, (DECODE[0] + DECODE[1] / 2) / shrink)
             shares = read / step / (gpus * bandwidth * 1e9), flops / first / (gpus * tflops * 1e12)
-            print(
-                f"decode, one stream: {1 / step:,.0f} tokens/s, {shares[0]:.0%} of {bandwidth:,g} GB/s"
-            )
-            print(
-                f"prefill: {PREFILL[0] // shrink / first:,.0f} tokens/s, {shares[1]:.0%} of {tflops:,g} TFLOPS"
-            )
+            speeds = f"{1 / step:,.0f} tokens/s", f"{PREFILL[0] // shrink / first:,.0f} tokens/s"
+            print(f"decode, one stream: {speeds[0]}, {shares[0]:.0%} of {bandwidth:,g} GB/s")
+            print(f"prefill: {speeds[1]}, {shares[1]:.0%} of {tflops:,g} TFLOPS")
             rows = []
             for row in published[: 1 if args.toy else None]:
                 ttft, tpot = load(int(row["isl"]), int(row["osl"]), int(row["concurrency"]), 3)

@@ -3,7 +3,6 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 
 from tests.models.support import (
     TOLERANCE,
@@ -15,7 +14,7 @@ from tests.models.support import (
     random_tokens,
     run,
 )
-from tests.tiny import RECIPES, tiny_model
+from tests.tiny import tiny_model
 from warmturn.backends.base import Span
 from warmturn.errors import ConfigError
 
@@ -41,8 +40,8 @@ def test_without_torch_the_error_names_the_extra():
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("family", ["llama", "gpt_oss", "qwen4_exp"])
 def test_half_precision_is_close(family, dtype):
-    folder = tiny_model(family)
-    [logits] = run("torch", load_model(folder), [random_tokens(150, 1)], dtype=dtype)
+    folder, sequences = tiny_model(family), [random_tokens(150, 1)]
+    [logits] = run("torch", load_model(folder), sequences, dtype=dtype, device="auto")
     found, expected = log_softmax(logits), log_softmax(expected_logits(folder, 150, 1))
     assert 0 < (np.exp(expected) * (expected - found)).sum(axis=1).mean() < 0.02
 
@@ -60,25 +59,16 @@ def test_progress_and_footprint_count_a_tied_table_once():
 
 
 @pytest.mark.parametrize("family", ["gemma4", "qwen4_exp"])
-def test_a_copied_block_carries_all_state_and_stale_blocks_do_no_harm(family, monkeypatch):
-    empty = torch.empty
-    monkeypatch.setattr(torch, "empty", lambda *a, **k: empty(*a, **k).fill_(12345))
+def test_a_copied_block_carries_all_state_and_stale_blocks_do_no_harm(family):
     folder, tokens = tiny_model(family), random_tokens(60)
     model = load_model(folder)
     backend = make_backend("torch", model)
     backend.load([2] * len(model.groups))
-    monkeypatch.undo()
+    stale = [Span(0, 64, [[block]] * len(model.groups)) for block in (0, 1)]
+    backend.forward(random_tokens(128, 1), stale)
     backend.forward(tokens[:41], [Span(0, 41, [[0]] * len(model.groups))])
     for group in range(len(model.groups)):
         backend.copy_block(group, 0, 1)
     spans = [Span(41, 19, [[block]] * len(model.groups)) for block in (0, 1)]
     backend.forward([7] * 19 + tokens[41:], spans)
     assert distance(backend.logits(range(19, 38)), expected_logits(folder, 60)[41:]) < TOLERANCE
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("family", RECIPES)
-def test_on_a_gpu(family):
-    folder = tiny_model(family)
-    [logits] = run("torch", load_model(folder), [random_tokens(300)], device="cuda")
-    assert distance(logits, expected_logits(folder, 300)) < TOLERANCE

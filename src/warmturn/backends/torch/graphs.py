@@ -55,8 +55,12 @@ class Graphs:
         """The feed must hold a step of so many rows, all padding. The largest comes first."""
         if not self._registers:
             self._assign_registers(rows)
-        works = [(each.captured, partial(self._run, each, rows)) for each in self._segments]
-        self._replays[rows] = [self._device.capture(w) if held else w for held, w in works]
+        replays = self._replays[rows] = []
+        for segment in self._segments:
+            work = partial(self._run, segment, rows)
+            if not segment.captured:
+                work()  # The next may use its results as indices.
+            replays.append(self._device.capture(work) if segment.captured else work)
 
     def replay(self, bucket: int, rows: int, hidden: Tensor | None) -> Tensor:
         if hidden is not None:
