@@ -56,7 +56,7 @@ class BaseLLM:
         template = None if chat_template is None else os.fspath(chat_template)
         stepper, info = startup.load(model, self.options, template, observer or LoadObserver())
         self._info = info
-        self._engine = Engine(stepper)
+        self._engine = Engine(stepper, self.options.stall_timeout)
         self._close = weakref.finalize(self, self._engine.close)
         self._requests = RequestMaker(info)
         self._adapters = Adapters(self._engine, self.options, info.modules)

@@ -23,6 +23,7 @@ _MINIMUMS = {
     "kv_cache_tokens": 2,
     "kv_cache_dir_mb": 1,
     "max_loras": 0,
+    "stall_timeout": 0,
     "max_lora_rank": 1,
     "num_speculative_tokens": 1,
     "tensor_parallel_size": 1,
@@ -83,6 +84,8 @@ class EngineOptions:
         Start even if the compile or graph mode that runs is not the one asked for.
     expect
         Refuse to start unless the launch identity has these values, each as KEY=VALUE.
+    stall_timeout
+        Log a report if there are requests and no step ends for this many seconds. 0 never does.
     gpu_memory_utilization
         The share of each GPU's memory to use. The KV cache gets what the model leaves of it.
     compile_mode
@@ -121,6 +124,7 @@ class EngineOptions:
     ple_mode: Literal["auto", "device", "offload", "pull"] = "auto"
     allow_mode_mismatch: bool = False
     expect: tuple[str, ...] = ()
+    stall_timeout: int = 120
     gpu_memory_utilization: float = 0.9
     compile_mode: CompileMode | None = None
     graph_mode: GraphMode | None = None

@@ -40,7 +40,7 @@ class Stepper:
         self._identify = identify
         queues = isinstance(runner.backend, QueueingBackend)
         self._flights = Flights(context, runner, speculation is not None) if queues else None
-        self._held: dict[int, messages.Request] = {}
+        self.held: dict[int, messages.Request] = {}
         self.context = context
         self.runner = runner
         self.steps = 0
@@ -54,7 +54,7 @@ class Stepper:
                 self._proceed(command, now)
             case messages.Abort(request_ids):
                 for request_id in request_ids:
-                    if request := self._held.pop(request_id, None):
+                    if request := self.held.pop(request_id, None):
                         self._start(request, now)
                     if generation := self.context.live.get(request_id):
                         generation.end("abort")
@@ -119,12 +119,12 @@ class Stepper:
 
     def _admit(self, request: messages.Request, now: float, held: bool = False) -> None:
         if held or (self.tier and not self.runner.asleep and self.tier.restores(request)):
-            self._held[request.id] = request
+            self.held[request.id] = request
         else:
             self._start(request, now)
 
     def _proceed(self, command: messages.Proceed, now: float) -> None:
-        if (request := self._held.pop(command.request_id, None)) is None:
+        if (request := self.held.pop(command.request_id, None)) is None:
             return
         if command.disk_blocks is None:
             self._admit(request, now)

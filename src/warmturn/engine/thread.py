@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -22,6 +23,7 @@ from warmturn.engine.messages import (
     Stop,
 )
 from warmturn.engine.stepper import Stepper
+from warmturn.engine.watchdog import Watchdog
 from warmturn.errors import EngineError
 from warmturn.kv.rate import Rate
 
@@ -37,13 +39,14 @@ Sink = Callable[[list[Event]], object]
 
 
 class Engine:
-    def __init__(self, stepper: Stepper) -> None:
+    def __init__(self, stepper: Stepper, stall_timeout: float) -> None:
         self.stats = stepper.stats()
         self.prefill = Rate()  # Tokens a second.
         self.tier = stepper.tier
         self._inbox: SimpleQueue[Sequence[Command]] = SimpleQueue()
         self._sinks: dict[int, Sink] = {}
         self._ids = itertools.count()
+        self._watchdog = Watchdog(stall_timeout)
         self._end: str | None = None  # Why the engine no longer runs.
         self._lock = threading.Lock()  # Keeps a request from slipping in as the engine ends.
         # A daemon, or the interpreter would wait for it before it ran the code that closes it.
@@ -71,6 +74,8 @@ class Engine:
                 )
             for command in commands:
                 self._sinks[command.id] = sink
+                if isinstance(command, Request):
+                    self._watchdog.opened(command)
             self._inbox.put(commands)
 
     def ask(self, query: Query) -> Future[Any]:
@@ -104,17 +109,22 @@ class Engine:
 
     def _run(self, stepper: Stepper) -> None:
         end = "The engine has been closed."
+        watch = partial(self._watchdog.watch, stepper, self._inbox.qsize)
+        watching = threading.Thread(target=watch, name="warmturn-watchdog", daemon=True)
+        watching.start()
         try:
             self._serve(stepper)
         except BaseException as error:
             log.exception("The engine died")
             end = f"The engine died ({type(error).__name__}: {error}). Start it again."
+        self._watchdog.stop()
         with self._lock:
             self._end = end
         self._deliver([Failure(request_id, end, "engine") for request_id in self._sinks])
         if self.tier:
             self.tier.close()
         stepper.runner.close()
+        watching.join()
 
     def _serve(self, stepper: Stepper) -> None:
         inbox, context = self._inbox, stepper.context
@@ -150,6 +160,9 @@ class Engine:
             batches.setdefault(self._sinks[event.request_id], []).append(event)
             if event.last if isinstance(event, Delta) else not isinstance(event, Progress):
                 del self._sinks[event.request_id]
+                self._watchdog.closed(event.request_id)
+            elif isinstance(event, Delta):
+                self._watchdog.answered(event.request_id)
         for sink, batch in batches.items():
             try:
                 sink(batch)

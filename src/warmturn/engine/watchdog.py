@@ -1,0 +1,118 @@
+"""Tells of an engine that has requests and makes no step, with the simulator's report."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import msgspec
+
+from warmturn.engine.messages import Request
+from warmturn.engine.stepper import Stepper
+from warmturn.results.stall import Missing, ReplicaState, Stage, StallReport
+
+log = logging.getLogger("warmturn.engine")
+
+LISTED_FINISHED = 1000
+_LOOKS = 4  # In one timeout. They are counted, so that time spent suspended is not a stall.
+
+
+@dataclass(slots=True)
+class _Open:
+    request: Request
+    arrival: float
+    first_delta: float | None = None
+
+
+class Watchdog:
+    """It only reports, once for each stall: a step that is merely slow must be left to end."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._began = time.monotonic()
+        self._open: dict[int, _Open] = {}
+        self._finished = 0
+        self._latest: deque[int] = deque(maxlen=LISTED_FINISHED)
+        self._stopped = threading.Event()
+
+    def opened(self, request: Request) -> None:
+        self._open[request.id] = _Open(request, self._now())
+
+    def answered(self, request_id: int) -> None:
+        if (known := self._open.get(request_id)) and known.first_delta is None:
+            known.first_delta = self._now()
+
+    def closed(self, request_id: int) -> None:
+        if self._open.pop(request_id, None):
+            self._finished += 1
+            self._latest.append(request_id)
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def watch(self, stepper: Stepper, inbox_size: Callable[[], int]) -> None:
+        """Runs on a thread of its own, until `stop`."""
+        steps, looks = stepper.steps, 0
+        while self._timeout and not self._stopped.wait(self._timeout / _LOOKS):
+            # A held request waits for a peer or a disk, and these have timeouts of their own.
+            is_owed = any(each not in stepper.held for each in list(self._open))
+            looks = looks + 1 if is_owed and stepper.steps == steps else 0
+            steps = stepper.steps
+            if looks == _LOOKS + 1:
+                try:
+                    report = self._report(stepper, inbox_size())
+                except RuntimeError:  # The engine changed what was being read, so it is awake.
+                    looks -= 1
+                    continue
+                log.error("%s", msgspec.json.encode(report).decode())
+
+    def _now(self) -> float:
+        return time.monotonic() - self._began
+
+    def _report(self, stepper: Stepper, inbox: int) -> StallReport:
+        inventory = stepper.context.scheduler.inventory()
+        places = {"waiting": inventory.waiting, "running": inventory.running}
+        states = {name: state for state, names in places.items() for name in names}
+        missing = [_missing(each, stepper, states) for each in list(self._open.values())]
+        total = self._finished + len(missing)
+        return StallReport(
+            error=f"No step has ended for {self._timeout:g} s, with {len(missing):,} of {total:,} "
+            "requests unfinished. If a step can take that long here, raise stall_timeout.",
+            time_s=self._now(),
+            requests=total,
+            finished=self._finished,
+            finished_ids=list(map(str, self._latest)),
+            missing_ids=[each.request_id for each in missing],
+            missing=missing,
+            replicas=[
+                ReplicaState(
+                    name="engine",
+                    stages=[
+                        Stage(busy=stage < len(inventory.active_batches))
+                        for stage in range(stepper.context.scheduler.limits.stages)
+                    ],
+                    inbox=inbox,
+                    schedulers=[inventory],
+                )
+            ],
+        )
+
+
+def _missing(known: _Open, stepper: Stepper, states: dict[str, str]) -> Missing:
+    request = known.request
+    generation = stepper.context.live.get(request.id)
+    sequences = list(generation.sequences) if generation else []
+    placed = (states[name] for each in sequences if (name := str(each.id)) in states)
+    outside = "held" if request.id in stepper.held else "not in the scheduler"
+    return Missing(
+        request_id=str(request.id),
+        state=next(placed, outside),
+        input_length=len(request.token_ids),
+        output_length=request.sampling.max_new_tokens,
+        output_tokens=max((len(each.output) for each in sequences), default=0),
+        preemptions=sum(each.preemptions for each in sequences),
+        arrival_s=known.arrival,
+        first_token_s=known.first_delta,
+    )
