@@ -22,6 +22,7 @@ COMMANDS = {
     "serve": ("serve:serve", "Serve a model over the OpenAI, Anthropic and SGLang APIs."),
     "launch": ("launch:launch", "Run Codex, Claude Code or OpenCode against a local model."),
     "route": ("route:route", "Put many workers behind one address, routing by their caches."),
+    "up": ("up:up", "Start the workers and the router of a cluster file, and keep them running."),
     "trace": ("trace:app", "Measure, convert and make request traces."),
     "replay": ("replay:replay", "Send a trace to a server, and measure each request."),
     "simulate": ("simulate:simulate", "Run a workload on a simulated cluster."),

@@ -21,6 +21,7 @@ from warmturn.server.logs import log_to
 
 RouterFlags = Annotated[RouterOptions, Parameter(name="*", group="Router options")]
 DEFAULT_ROUTER = RouterOptions()
+_SHOWN = ("pid", "cpus")
 
 
 def route(
@@ -51,14 +52,15 @@ def route(
             "There is no worker. Give --worker URL, or --prefill URL and --decode URL; "
             "or --enable-admin, to add them later."
         )
-    options = replace(
-        options,
-        port=environment_port() if options.port is None else options.port,
-        api_key=options.api_key or environment_keys(),
-    )
+    options = with_environment(options)
     log_to(sys.stderr, log_level)
     raise_file_limit()
     asyncio.run(_run(workers, chosen(settings, workers), options))
+
+
+def with_environment(options: RouterOptions) -> RouterOptions:
+    port = environment_port() if options.port is None else options.port
+    return replace(options, port=port, api_key=options.api_key or environment_keys())
 
 
 async def _run(
@@ -78,12 +80,18 @@ async def _run(
 
 
 async def _start(service: RouterService) -> None:
-    fleet, settings = service.fleet, service.fleet.router.settings
     stderr.print(f"Listening at {service.url}, and waiting for the workers.")
-    await fleet.settle()
+    await service.fleet.settle()
+    announce(service)
+
+
+def announce(service: RouterService) -> None:
+    fleet, settings = service.fleet, service.fleet.router.settings
     stderr.print(f"Routing at {service.url} with {settings.mechanism} and {settings.policy}:")
     for member in fleet.members.values():
         state = member.adapter.engine if member.adapter and member.worker.up else None
-        stderr.print(f"  {member.worker.name}  {member.url}  {state or f'down: {member.problem}'}")
+        words = [member.worker.name, member.url, state or f"down: {member.problem}"]
+        words += [f"{k} {v}" for k, v in (member.process or {}).items() if k in _SHOWN and v]
+        stderr.print("  " + "  ".join(words))
     if not service.on_loopback and not fleet.options.api_key:
         stderr.print("Anyone who can reach this port can use the workers. Set --api-key.")

@@ -64,7 +64,7 @@ def serve(
         try:
             with loading(engine) as keywords:
                 llm = AsyncLLM(model, chat_template=chat_template, **keywords)
-            _announce(server, server.serve(llm))
+            _announce(server, server.serve(llm), brief=log_level != "info")
             while True:
                 time.sleep(0.5)  # A signal that another thread takes would not end a pause.
         except _Terminated:
@@ -103,18 +103,21 @@ def raise_file_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
-def _announce(server: Server, service: Service) -> None:
+def _announce(server: Server, service: Service, brief: bool) -> None:
     body: dict[str, object] = {"max_tokens": 64}
     if service.text.has_template:
         route, body = "chat/completions", {"messages": [{"role": "user", "content": "Hi!"}], **body}
     else:
         route, body = "completions", {"prompt": "Once upon a time", **body}
     key = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if server.options.api_key else ""
-    stderr.print(
-        f"Serving {service.names[0]} at {server.url}, with a context of "
-        f"{service.llm.max_model_len:,} tokens. Open that address to chat, or try:\n\n"
+    example = (
+        " Open that address to chat, or try:\n\n"
         f"  curl {server.url}/v1/{route} -H 'Content-Type: application/json'{key} \\\n"
         f"    -d {shlex.quote(json.dumps(body))}\n"
+    )
+    stderr.print(
+        f"Serving {service.names[0]} at {server.url}, with a context of "
+        f"{service.llm.max_model_len:,} tokens.{'' if brief else example}"
     )
     if not server.on_loopback and not server.options.api_key:
         stderr.print("Anyone who can reach this port can use the server. Set --api-key.")

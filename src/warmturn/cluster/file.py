@@ -16,6 +16,7 @@ from warmturn.cluster.options import RouterOptions
 from warmturn.engine.options import EngineOptions, did_you_mean
 from warmturn.errors import ConfigError
 from warmturn.routing.settings import RoutingSettings, check_roles, default_mechanism
+from warmturn.server.options import ServerOptions
 
 VERSION = 1
 MAX_FILE_BYTES = 1 << 20
@@ -23,6 +24,22 @@ MAX_FILE_BYTES = 1 << 20
 Size = Annotated[int, msgspec.Meta(ge=1, le=100_000)]
 PoolRole = Literal["both", "prefill", "decode", "attention", "ffn"]
 Engine = Literal["warmturn", "vllm", "sglang", "trtllm", "llama.cpp"]
+
+# `up` sets these itself, or they would have no effect behind a router.
+_NOT_OF_A_POOL = {
+    "host",
+    "port",
+    "role",
+    "api_key",
+    "allowed_origin",
+    "allowed_host",
+    "record_trace",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Serving(ServerOptions):
+    chat_template: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +50,7 @@ class Pool:
     count: Size = 1
     engine: Engine = "warmturn"
     urls: tuple[str, ...] = ()  # Of workers that are already running.
+    snapshot: str | None = None  # `up` restores the workers from this folder.
     hardware: str | None = None
     profile: str | None = None
     weight_dtype: Literal["bf16", "fp8", "fp4", "int4"] | None = None
@@ -40,6 +58,7 @@ class Pool:
     data_parallel_size: Size = 1
     expert_parallel_size: Size = 1
     simulate: Mapping[str, Any] = field(default_factory=dict)  # The simulator checks these.
+    server: Mapping[str, Any] = field(default_factory=dict)  # The keys that are server options.
     options: Mapping[str, Any] = field(default_factory=dict)
     """Every other key. Each names an engine option; whoever runs the pool checks its value."""
 
@@ -56,7 +75,7 @@ class Cluster:
 
 
 def read_cluster(path: Path) -> Cluster:
-    """A relative `model`, `draft_model` or `profile` is looked for beside the file first."""
+    """A relative path that must exist, such as `model` or `profile`, is looked for beside the file first."""
     try:
         return parse_cluster(_text(path), path.parent)
     except ConfigError as error:
@@ -96,8 +115,8 @@ def format_cluster(cluster: Cluster) -> str:
     tables = [("", {"version": VERSION, "model": cluster.model}), ("[router]\n", router)]
     for pool in cluster.pools:
         keys = _changed(pool, "role", "count")
-        options = keys.pop("options", {})
-        tables.append(("[[workers]]\n", keys | dict(options)))
+        options = {**keys.pop("options", {}), **keys.pop("server", {})}
+        tables.append(("[[workers]]\n", keys | options))
     if cluster.simulate:
         tables.append(("[simulate]\n", dict(cluster.simulate)))
     return "\n".join(head + "".join(f"{pair}\n" for pair in _pairs(keys)) for head, keys in tables)
@@ -159,8 +178,11 @@ def _typed(table: Mapping[str, Any], kind: Any, where: str) -> dict[str, Any]:
 
 
 def _pool(table: dict[str, Any], where: str, folder: Path) -> Pool:
-    own = _types(Pool).keys() - {"options"}
-    _check_keys(table, [*own, *_types(EngineOptions)], where)
+    own = _types(Pool).keys() - {"options", "server"}
+    serving = _types(_Serving).keys() - _NOT_OF_A_POOL
+    _check_keys(table, [*own, *serving, *_types(EngineOptions)], where)
+    server = _typed({key: table[key] for key in table if key in serving}, _Serving, where)
+    _Serving(**server)
     values = _typed(table, Pool, where)
     if urls := tuple(map(worker_url, values.get("urls", ()))):
         values["urls"] = urls
@@ -168,11 +190,14 @@ def _pool(table: dict[str, Any], where: str, folder: Path) -> Pool:
             raise ConfigError(f"{where} has {len(urls)} urls but another count. Leave count out.")
     if "hardware" in values and "profile" in values:
         raise ConfigError(f"{where} has both hardware and profile. Keep one.")
-    options = {key: value for key, value in table.items() if key not in own}
-    for keys, name in ((values, "profile"), (options, "draft_model")):
-        if isinstance(keys.get(name), str):
-            keys[name] = _beside(folder, keys[name])
-    return Pool(**values, options=options)
+    if urls and "snapshot" in values:
+        raise ConfigError(f"{where} has both urls and snapshot. Keep one.")
+    options = {key: value for key, value in table.items() if key not in own | serving}
+    for keys in (values, options, server):
+        for name in keys.keys() & {"profile", "snapshot", "draft_model", "chat_template"}:
+            if isinstance(keys[name], str):
+                keys[name] = _beside(folder, keys[name])
+    return Pool(**values, server=server, options=options)
 
 
 def _router(table: dict[str, Any], pools: Iterable[Pool]) -> tuple[RoutingSettings, dict[str, Any]]:

@@ -41,6 +41,7 @@ class Member:
         self.checked = asyncio.Event()  # The first health check has ended.
         self.load: Load | None = None
         self.totals: Mapping[str, int] = {}
+        self.process: Mapping[str, object] | None = None  # What `up` knows of one that it runs.
         self.dependants: set[Callable[[Member], None]] = set()  # Told if it stops answering.
         self._router, self._conversations, self._options = router, conversations, options
         self._accept = accept

@@ -60,6 +60,7 @@ def describe(fleet: Fleet, member: Member) -> dict[str, Any]:
         "reserved_tokens": account.reserved,
         "kv_usage": load and load.usage,
         "totals": member.totals,
+        "process": member.process,
     }
 
 

@@ -5,11 +5,22 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from warmturn.errors import ConfigError
+
 ROOT = Path("/")
+MEMORY_VARIABLE = "WARMTURN_MEMORY_MB"
 
 
 def available_memory(root: Path = ROOT) -> int:
     """Bytes that can be taken without swapping or being killed. File cache counts as free."""
+    if not (share := os.environ.get(MEMORY_VARIABLE)):
+        return _free_memory(root)
+    if not (share.isascii() and share.isdigit() and len(share) < 13):
+        raise ConfigError(f"${MEMORY_VARIABLE} must be a number of MiB, but is {share!r:.40}.")
+    return min(int(share) << 20, _free_memory(root))
+
+
+def _free_memory(root: Path) -> int:
     free = _table(root / "proc/meminfo").get("MemAvailable:")
     if free is None:  # Not Linux: assume that half the memory is in use.
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
@@ -27,16 +38,24 @@ def available_memory(root: Path = ROOT) -> int:
     return max(0, min(limits))
 
 
-def available_threads(root: Path = ROOT) -> int:
-    """One for each physical core that the affinity allows, up to the CPU quota."""
+def available_cores(root: Path = ROOT) -> list[list[int]]:
+    """The CPUs of each physical core that the affinity allows."""
     if hasattr(os, "sched_getaffinity"):
         cpus = os.sched_getaffinity(0)
     else:
         cpus = set(range(os.cpu_count() or 1))
     topology = root / "sys/devices/system/cpu"
-    cores = {_read(topology / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus}
-    # A second thread on a core adds little, but on the smallest machines it is all there is.
-    limits = [len(cores) if len(cpus) > 4 else len(cpus)]
+    cores: dict[str | int, list[int]] = {}
+    for cpu in sorted(cpus):
+        siblings = _read(topology / f"cpu{cpu}/topology/thread_siblings_list")
+        # A second thread on a core adds little, but on the smallest machines it is all there is.
+        cores.setdefault(siblings if siblings and len(cpus) > 4 else cpu, []).append(cpu)
+    return list(cores.values())
+
+
+def available_threads(root: Path = ROOT) -> int:
+    """One for each of `available_cores`, up to the CPU quota."""
+    limits = [len(available_cores(root))]
     for folder in _cgroups(root, "cpu"):
         quota = _numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
         if len(quota) == 2:

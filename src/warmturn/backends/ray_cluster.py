@@ -1,0 +1,48 @@
+"""Joins a Ray cluster that is already running."""
+
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+from warmturn.errors import ConfigError
+
+_CONNECT_S = 10
+
+
+@contextmanager
+def joined(address: str) -> Iterator[Any]:
+    """Yields the module `ray`. A process that had joined a cluster before stays in it."""
+    try:
+        import ray
+    except ImportError:
+        raise ConfigError(
+            "Ray is not installed. Install it with `pip install 'warmturn[ray]'`.",
+            param="ray_address",
+        ) from None
+    if ray.is_initialized():
+        yield ray
+        return
+    try:
+        if address != "auto":
+            _knock(address)
+        ray.init(address, logging_level="WARNING", log_to_driver=False)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise ConfigError(
+            f"No Ray cluster can be joined at {address}: {str(error).strip().rstrip('.'):.200}. "
+            "Run `ray start` on this machine, and give the head's address.",
+            param="ray_address",
+        ) from None
+    try:
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+def _knock(address: str) -> None:
+    """Ray itself would go on trying for many minutes."""
+    parts = urlsplit(address if "://" in address else f"//{address}")
+    if not (parts.hostname and parts.port):
+        raise ValueError("it is neither HOST:PORT nor auto")
+    socket.create_connection((parts.hostname, parts.port), _CONNECT_S).close()

@@ -1,0 +1,130 @@
+"""What a cluster file asks to be started: one `warmturn serve` command for each worker."""
+
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
+
+from warmturn.cluster.file import Cluster, Pool
+from warmturn.cluster.fleet import MAX_WORKERS
+from warmturn.cluster.options import RouterOptions
+from warmturn.engine.options import EngineOptions
+from warmturn.errors import ConfigError
+from warmturn.kv.secret import SECRET_VARIABLE, cluster_secret
+from warmturn.routing.settings import Role
+from warmturn.server.options import KEY_VARIABLE
+
+_SIMULATED = (
+    "hardware",
+    "weight_dtype",
+    "kv_cache_dtype",
+    "data_parallel_size",
+    "expert_parallel_size",
+)
+_FROM_ROUTER = ("enable_admin", "max_body_mb")  # Or workers would refuse what it passes on.
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A worker to start."""
+
+    role: Role
+    arguments: tuple[str, ...]  # Of `warmturn serve`, but for the address and the threads.
+    engine: EngineOptions
+    environment: Mapping[str, str] = field(repr=False)
+
+    def gpus(self, present: bool) -> int:
+        """How many it must be given. One that names a GPU, or places its own ranks, needs none."""
+        engine = self.engine
+        wanted = engine.device == "cuda" or (engine.device == "auto" and present)
+        if engine.backend != "torch" or engine.ray_address or not wanted:
+            return 0
+        return engine.tensor_parallel_size * engine.pipeline_parallel_size
+
+
+@dataclass(frozen=True)
+class Running:
+    """A worker that someone else has started."""
+
+    role: Role
+    url: str
+
+
+def with_worker_key(cluster: Cluster, router: RouterOptions, remote: bool) -> RouterOptions:
+    """Workers need a key if the router does, or if they listen on a network."""
+    started = [not pool.urls for pool in cluster.pools]
+    if router.worker_api_key or not any(started) or not (router.api_key or remote):
+        return router
+    if all(started):
+        return replace(router, worker_api_key=secrets.token_urlsafe(24))
+    if len(router.api_key) == 1:
+        return replace(router, worker_api_key=router.api_key[0].strip())
+    raise ConfigError(
+        "The workers that are started need a key, and those at urls get the same one. "
+        "Set worker_api_key under [router]."
+    )
+
+
+def workers_of(cluster: Cluster, router: RouterOptions, log_level: str) -> list[Spec | Running]:
+    """In the order of the file, which is how x-smg-target-worker counts them."""
+    if (count := sum(pool.count for pool in cluster.pools)) > MAX_WORKERS:
+        raise ConfigError(f"It has {count:,} workers, but a router takes {MAX_WORKERS:,} at most.")
+    workers: list[Spec | Running] = []
+    for number, pool in enumerate(cluster.pools, 1):
+        try:
+            role = _role(pool)
+            workers += [Running(role, url) for url in pool.urls] or [
+                _spec(cluster.model, pool, router, log_level)
+            ] * pool.count
+        except ConfigError as error:
+            raise ConfigError(f"In [[workers]] number {number}: {error}") from None
+    return workers
+
+
+def ignored(cluster: Cluster) -> Iterator[str]:
+    for number, pool in enumerate(cluster.pools, 1):
+        keys = [key for key in _SIMULATED if getattr(pool, key) != getattr(Pool, key)]
+        if keys and not pool.urls:
+            yield f"[[workers]] number {number} runs without {', '.join(keys)}: only simulated."
+
+
+def _role(pool: Pool) -> Role:
+    if pool.role in ("attention", "ffn"):
+        raise ConfigError(f"{pool.role} workers can only be simulated. Use both, or decode.")
+    return cast(Role, pool.role)
+
+
+def _spec(model: str, pool: Pool, router: RouterOptions, log_level: str) -> Spec:
+    if pool.engine != "warmturn":
+        raise ConfigError(
+            f"only warmturn workers can be started. Start {pool.engine} yourself, and add "
+            'urls = ["http://HOST:PORT"].'
+        )
+    engine = EngineOptions.from_keywords(pool.options)
+    keys: dict[str, Any] = {"snapshot": pool.snapshot} if pool.snapshot else {"model": model}
+    keys |= {"role": pool.role, "log_level": log_level}
+    keys |= {
+        key: v for key in _FROM_ROUTER if (v := getattr(router, key)) != getattr(RouterOptions, key)
+    }
+    keys |= {key: getattr(engine, key) for key in pool.options if key != "threads"} | dict(
+        pool.server
+    )
+    for key in keys.keys() & {"model", "snapshot", "draft_model"}:
+        if os.path.exists(keys[key]):  # A node of a Ray cluster works in another folder.
+            keys[key] = os.path.abspath(keys[key])
+    environment = {SECRET_VARIABLE: cluster_secret()}
+    if router.worker_api_key:
+        environment[KEY_VARIABLE] = router.worker_api_key
+    return Spec(_role(pool), tuple(_flags(keys)), engine, environment)
+
+
+def _flags(keys: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in keys.items():
+        name = key.replace("_", "-")
+        if isinstance(value, bool):
+            yield f"--{name}" if value else f"--no-{name}"
+        else:
+            yield from (
+                f"--{name}={each}" for each in (value if isinstance(value, tuple) else [value])
+            )
