@@ -155,7 +155,7 @@ def test_the_sdks_see_one_answer_when_a_stream_is_cut(puppet, serve, route):
         asked = {"model": "tiny", "messages": HELLO, "tools": tools, "max_tokens": 500}
         with client.anthropic.messages.stream(**asked) as stream:
             content = stream.get_final_message().content
-        return content[1].text, [block.input for block in content[2:]]
+        return content[-3].text, [block.input for block in content[-2:]]
 
     try:
         for ask in (with_chat, with_responses, with_messages):

@@ -235,7 +235,7 @@ def test_a_side_that_is_full_pushes_back_and_one_that_cannot_prefill_never_runs_
 
 def test_the_estimate_weighs_queue_recompute_and_harm():
     def next_turn(append, decodes=0, queue=0):
-        bench = Bench(rule="estimate", pull=False)
+        bench = Bench(rule="estimate", pull=False, harm_weight=0.1)
         bench.turn("a", 10_000, target=0)
         for index in range(decodes):
             bench.router.first_token(bench.start(f"d{index}", 10, target=0), bench.now, True)

@@ -93,7 +93,7 @@ class RoutingSettings:
     pull: bool | None = None
     pull_min_tokens: int = 64
     direct_append_tokens: int = 2048
-    harm_weight: float = 0.1
+    harm_weight: float = 0.5
     miss_weight: float = 4.0
     running_tokens: int = 64
     session_cap: int | None = None
