@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -97,6 +98,12 @@ class Backend(Protocol):
 
     def set_adapter(self, slot: int, adapter: Adapter | None) -> None:
         """Fills or empties one of the `max_loras` slots."""
+
+    def save_startup(self, folder: Path) -> None:
+        """Keeps what is slow to make, such as packed weights or compiled code.
+
+        A later start finds it through `BackendSettings.startup_dir`.
+        """
 
     def close(self) -> None: ...
 

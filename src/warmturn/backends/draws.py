@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from warmturn.backends.base import Span
@@ -51,6 +50,3 @@ class QueueingBackend(Protocol):
 
     def cache_memory(self) -> int:
         """On GPUs: loads the weights, runs the largest step, and says what is left for blocks."""
-
-    def save_startup(self, folder: Path) -> None:
-        """Keeps its compiled code and memory profile, for `BackendSettings.startup_dir`."""

@@ -30,7 +30,7 @@ class BackendSettings:
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     ray_address: str | None = None
-    startup_dir: str | None = None  # Holds what `QueueingBackend.save_startup` kept.
+    startup_dir: str | None = None  # Holds what `Backend.save_startup` kept.
     role: Role = "target"
     source: ModelSource | None = None  # From which another process builds the same model.
     ple_mode: PleMode = "device"

@@ -15,6 +15,7 @@ class Checkpoint(ABC):
 
     name: str  # As the user gave it.
     config: dict[str, Any]  # config.json; of a multimodal model, the text part.
+    _fingerprint: str | None = None
 
     @abstractmethod
     def __contains__(self, name: str) -> bool: ...
@@ -26,6 +27,10 @@ class Checkpoint(ABC):
     @abstractmethod
     def fingerprint(self) -> str:
         """A hash that changes whenever any weight does."""
+
+    def assume_fingerprint(self, fingerprint: str) -> None:
+        """For a copy of files that were hashed before."""
+        self._fingerprint = fingerprint
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of every tensor. Known before the weights are downloaded."""

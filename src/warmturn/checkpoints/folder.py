@@ -73,6 +73,12 @@ class FolderCheckpoint(StoredCheckpoint):
         )
 
 
+def file_names(source: Source) -> list[str]:
+    """All that a `FolderCheckpoint` reads."""
+    others = [name for name in (_INDEX, "quantize_config.json") if name in source]
+    return [*_small_files(source), *others, *_weight_files(source)]
+
+
 def _read_config(source: Source) -> dict[str, Any]:
     if "config.json" in source:
         return text_config(source.read_json("config.json"))

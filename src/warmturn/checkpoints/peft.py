@@ -14,7 +14,7 @@ from warmturn.checkpoints.multimodal import text_name
 from warmturn.checkpoints.safetensors import FileTensor, read_tensors
 from warmturn.errors import ModelError
 
-_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+FILE_NAMES = _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _HALF = re.compile(r"(.+)\.lora_([AB])(?:\.default)?\.weight")
 _MERGE = "Merge it into its base model with PEFT's merge_and_unload, and load the result."
 

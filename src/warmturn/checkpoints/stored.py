@@ -25,7 +25,6 @@ class StoredCheckpoint(Checkpoint):
         self.name, self.config = name, config
         self._tensors, self._source, self._files = tensors, source, files
         self._settings = json.dumps([config, storage], sort_keys=True)
-        self._fingerprint: str | None = None
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors

@@ -4,6 +4,7 @@ None holds a block beyond its own run, so a transfer that stalls or dies leaves 
 """
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from warmturn.core.index import Worth
 from warmturn.core.tokens import Chain
 from warmturn.engine.messages import Query
 from warmturn.engine.runner import Runner
-from warmturn.errors import InputError
+from warmturn.errors import InputError, WarmturnError
 from warmturn.kv.records import Block, FormatError, Parcel
 
 _FEW_ROOTS = 1024
@@ -66,7 +67,11 @@ class Wake(Query, frozen=True):
     pass
 
 
-CargoQuery = Survey | Resident | Export | Import | Inventory | Sleep | Wake
+class SaveStartup(Query, frozen=True):
+    folder: str
+
+
+CargoQuery = Survey | Resident | Export | Import | Inventory | Sleep | Wake | SaveStartup
 
 
 class Cargo:
@@ -104,7 +109,16 @@ class Cargo:
                 self._runner.sleep()
             case Wake():
                 self._runner.wake()
+            case SaveStartup(_, folder):
+                self._save_startup(Path(folder))
         return None
+
+    def _save_startup(self, folder: Path) -> None:
+        try:
+            for runner in filter(None, (self._runner, self._runner.drafter)):
+                runner.backend.save_startup(folder)
+        except OSError as error:
+            raise WarmturnError(f"Cannot write to {folder}: {error.strerror}.") from None
 
     def _survey(self, chain: Chain) -> Surveyed:
         cache = self._cache

@@ -22,6 +22,7 @@ from warmturn.engine.grammars import Grammars
 from warmturn.engine.identity import Cast, announce, drafter_layer_ids, guard, read_launch
 from warmturn.engine.observer import LoadObserver
 from warmturn.engine.options import EngineOptions
+from warmturn.engine.prepared import Prepared
 from warmturn.engine.runner import Runner
 from warmturn.engine.sizing import WORKING_BYTES, Sizes, choose_sizes
 from warmturn.engine.speculation.setup import DraftModel, choose_ple_mode, speculate
@@ -70,6 +71,7 @@ def load(
     mtp = options.speculative == "mtp"
     source = ModelSource(os.fspath(name), options.revision, options.max_model_len, mtp)
     checkpoint = open_checkpoint(name, revision=options.revision, on_progress=on_progress)
+    prepared = name if isinstance(name, Prepared) else None
     settings = BackendSettings(
         device=options.device,
         dtype=options.dtype,
@@ -86,6 +88,7 @@ def load(
         tensor_parallel_size=options.tensor_parallel_size,
         pipeline_parallel_size=options.pipeline_parallel_size,
         ray_address=options.ray_address,
+        startup_dir=prepared.startup_dir if prepared else None,
         source=source,
         on_load=observer.load,
     )
@@ -94,6 +97,10 @@ def load(
     text = TextModel.from_checkpoint(checkpoint, chat_template=chat_template)
     generation_config = checkpoint.read_json("generation_config.json")
     draft = DraftModel.open(options, model, text, on_progress)
+    if prepared:
+        checkpoint.assume_fingerprint(prepared.fingerprint)
+        if draft and prepared.draft_fingerprint:
+            draft.checkpoint.assume_fingerprint(prepared.draft_fingerprint)
     settings = replace(settings, ple_mode=choose_ple_mode(options, checkpoint, model, draft))
     backend = _backend(options, model, settings)
     try:

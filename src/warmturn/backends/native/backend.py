@@ -1,7 +1,9 @@
 """Records a model once, and replays it in one call for each step."""
 
+import hashlib
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +31,8 @@ from warmturn.models.model import Model
 
 KERNEL_REVISION = 2
 """Raise it with any change to the kernels that can change a bit of their results."""
+PACKING_REVISION = 1
+"""Raise it with any change to the order of the bytes within a matrix's panels."""
 
 
 class NativeBackend:
@@ -83,7 +87,11 @@ class NativeBackend:
     def load(self, num_blocks: Sequence[int]) -> None:
         for group, blocks in zip(self._groups, num_blocks, strict=True):
             group.reserve(blocks)
-        self._weights.load()
+        folder = self._settings.startup_dir
+        if folder and (packed := self._packed_in(Path(folder))).exists():
+            self._weights.arena.map(packed)
+        else:
+            self._weights.load()
         for staging in self._weights.staged:
             staging.table = staging.open()
         for routine in self._routines:
@@ -96,6 +104,16 @@ class NativeBackend:
         for routine in self._routines:
             routine.plan = self._plan(routine, scratch)
         self._logits = floats(self._output)[:, : self._model.vocab_size]
+
+    def save_startup(self, folder: Path) -> None:
+        with self._packed_in(folder).open("xb") as file:
+            file.write(self._weights.arena.bytes.data)
+
+    def _packed_in(self, folder: Path) -> Path:
+        """Weights that were packed in any other way have another name, and so are not found."""
+        way = PACKING_REVISION, self.numerics(), self._weights.layout(), self._weights.arena.size
+        digest = hashlib.sha256(repr(way).encode()).hexdigest()[:16]
+        return folder / f"native-{self._settings.role}-{digest}.weights"
 
     def _plan(self, routine: Routine, scratch: Region) -> _native.Plan:
         program, tokens = routine.ops.program, routine.tokens

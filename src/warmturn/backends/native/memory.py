@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,12 @@ _ALIGNMENT = 128
 
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
+
+
+def _ask_for_huge_pages(mapping: mmap.mmap) -> None:
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # The kernel was built without them.
+            mapping.madvise(mmap.MADV_HUGEPAGE)
 
 
 class Arena:
@@ -38,12 +45,20 @@ class Arena:
                 f"The system refused {self.size / 1e9:,.1f} GB of memory for {self.purpose}: "
                 "free some, or lower kv_cache_tokens or max_num_batched_tokens."
             ) from None
-        if hasattr(mmap, "MADV_HUGEPAGE"):
-            with contextlib.suppress(OSError):  # The kernel was built without them.
-                mapping.madvise(mmap.MADV_HUGEPAGE)
+        _ask_for_huge_pages(mapping)
         whole = np.frombuffer(mapping, np.uint8)
         start = -whole.ctypes.data % _HUGE_PAGE
         self.bytes = whole[start : start + self.size]
+
+    def map(self, path: Path) -> None:
+        """Takes its bytes from a file. Processes share each page until they write to it."""
+        try:
+            with path.open("rb") as file:
+                mapping = mmap.mmap(file.fileno(), self.size, access=mmap.ACCESS_COPY)
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"Cannot map {path}: {error}. Make the snapshot again.") from None
+        _ask_for_huge_pages(mapping)
+        self.bytes = np.frombuffer(mapping, np.uint8)
 
     def release(self) -> None:
         self.bytes = np.empty(0, np.uint8)

@@ -128,6 +128,11 @@ class Weights:
         self.all.append(Weight(parts, gated, panels, bias, isinstance(form, Quantization)))
         return self.all[-1]
 
+    def layout(self) -> list[tuple[int, ...]]:
+        """Where each matrix lies in the arena, and in which form."""
+        every = (weight.panels for weight in self.all)
+        return [(p.region.offset, int(p.format), p.inputs, p.count) for p in every]
+
     def load(self) -> None:
         self.arena.reserve()
         total = sum(weight.panels.region.size for weight in self.all)
