@@ -1,8 +1,10 @@
 """The routes of all protocols, behind the checks that every request passes."""
 
+import asyncio
 import logging
 import re
 import secrets
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 
@@ -17,8 +19,9 @@ from warmturn.server.exchange import Exchange, Route
 from warmturn.server.guards import Guards
 from warmturn.server.logs import log, log_fault
 from warmturn.server.marks import MarkedWriter
-from warmturn.server.options import MAX_LABEL_LENGTH, ServerOptions
+from warmturn.server.options import MAX_LABEL_LENGTH, TICKET_HEADER, ServerOptions
 from warmturn.server.protocols import (
+    capture,
     chat,
     cluster,
     completions,
@@ -52,6 +55,8 @@ class App:
         """A router gives `routes` of its own."""
         self.options = options
         self.service: Service | None = None
+        self.trial: tuple[str, Service] | None = None  # A ticket, and what it gives access to.
+        self.preparing: Future[None] | None = None
         self.keys = Keys()
         self._guards = Guards(options, on_loopback)
         self._routes = routes or [
@@ -63,6 +68,7 @@ class App:
             *sglang_control.ROUTES,
             *operations.ROUTES,
             *cluster.ROUTES,
+            *capture.ROUTES,
             *sleep.ROUTES,
         ]
 
@@ -85,6 +91,8 @@ class App:
             if http.method == "OPTIONS" and "Origin" in http.headers:
                 return _preflight(exchange)
             self._authorize(route, exchange)
+            if self.preparing and not self.preparing.done() and _needs_cache(http):
+                await asyncio.shield(asyncio.wrap_future(self.preparing))
             return await route.handler(exchange)
         except Probed as probed:
             return exchange.json(probed.report)
@@ -106,7 +114,10 @@ class App:
             "Server": "warmturn",
             "X-Content-Type-Options": "nosniff",
         }
-        return Exchange(http, caller, dialect, self.options, self.service, headers)
+        service, shown = self.service, http.headers.get(TICKET_HEADER, "")
+        if (trial := self.trial) and shown.isascii() and secrets.compare_digest(shown, trial[0]):
+            service = trial[1]
+        return Exchange(http, caller, dialect, self.options, service, headers)
 
     def _authorize(self, route: Route, exchange: Exchange) -> None:
         headers = exchange.http.headers
@@ -161,6 +172,10 @@ class App:
         close = [other for other in ("/v1" + path, path.removeprefix("/v1")) if other in known]
         hint = f" Check the client's base URL: the route is {close[0]}." if close else ""
         raise ApiError(404, f"There is no route {method} {path:.200}.{hint}", "unknown_route")
+
+
+def _needs_cache(http: web.Request) -> bool:
+    return http.method == "POST" or http.path in ("/kv/cache", "/kv/sessions")
 
 
 def _preflight(exchange: Exchange) -> web.Response:

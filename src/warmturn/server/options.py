@@ -8,6 +8,7 @@ from warmturn.errors import ConfigError
 from warmturn.kv.orders import Role
 
 KEY_VARIABLE = "WARMTURN_API_KEY"
+TICKET_HEADER = "x-warmturn-ticket"
 
 MAX_NESTING = 64
 MAX_PROMPTS = 256  # In one batch request.

@@ -1,10 +1,10 @@
 """A server's life: bind the port, answer the probes while the model loads, serve, drain."""
 
 import asyncio
-import errno
 import socket
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,11 +12,11 @@ from aiohttp import web
 
 from warmturn.api.async_llm import AsyncLLM
 from warmturn.api.kv import Loaded
-from warmturn.errors import ConfigError
 from warmturn.server import warm_state
 from warmturn.server.app import App
 from warmturn.server.errors import unavailable
 from warmturn.server.guards import is_loopback
+from warmturn.server.listener import DEFAULT_PORT, listen, url_of
 from warmturn.server.logs import log, logger
 from warmturn.server.options import ServerOptions
 from warmturn.server.service import Service
@@ -24,7 +24,6 @@ from warmturn.workload.recorder import TraceRecorder
 
 T = TypeVar("T")
 
-DEFAULT_PORT = 8000
 _CUT_SHORT = "The server shut down before the reply was complete."
 
 
@@ -47,7 +46,7 @@ class Server:
             target=self._loop.run_forever, name="warmturn-http", daemon=True
         )
         self._thread.start()
-        self._runner = self._run(self._start(listener))
+        self._runner = self.run(self._start(listener))
 
     def __enter__(self) -> "Server":
         return self
@@ -64,26 +63,47 @@ class Server:
         self._app.service = Service(llm, self.options, self._app.keys, self._recorder)
         return self._app.service
 
+    @contextmanager
+    def trial(self, llm: AsyncLLM, ticket: str) -> Iterator[Service]:
+        """Serves only requests that show the ticket. To all others the model is still loading."""
+        service = Service(llm, self.options, self._app.keys, None)
+        self._app.trial = ticket, service
+        try:
+            yield service
+        finally:
+            self._app.trial = None
+
+    def serve_after(
+        self, llm: AsyncLLM, prepare: Callable[[Service], Coroutine[Any, Any, None]], *, wait: bool
+    ) -> None:
+        """Without `wait` it serves at once, and holds each POST until `prepare` has ended."""
+        service = Service(llm, self.options, self._app.keys, self._recorder)
+        if wait:
+            self.run(prepare(service))
+        else:
+            self._app.preparing = asyncio.run_coroutine_threadsafe(prepare(service), self._loop)
+        self._app.service = service
+
     def dump_state(self, folder: Path) -> int:
         """Writes the warm cache and the sessions. Returns the number of blocks."""
         assert self.service is not None
-        return self._run(warm_state.dump_state(self.service, folder))
+        return self.run(warm_state.dump_state(self.service, folder))
 
     def load_state(self, folder: Path) -> Loaded:
         assert self.service is not None
-        return self._run(warm_state.load_state(self.service, folder))
+        return self.run(warm_state.load_state(self.service, folder))
 
     def drain(self) -> None:
         """Refuses new requests and waits for the open ones, up to the drain timeout."""
         if self.service is not None:
-            self._run(self._drain(self.service))
+            self.run(self._drain(self.service))
 
     def close(self) -> None:
         """Ends what is still open with an error, and gives the port back."""
         if self._loop.is_closed():
             return
         try:
-            self._run(self._stop())
+            self.run(self._stop())
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()
@@ -91,7 +111,8 @@ class Server:
             if self._recorder is not None:
                 self._recorder.close()
 
-    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Runs it on the server's loop, and waits."""
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     async def _start(self, listener: socket.socket) -> web.AppRunner:
@@ -120,25 +141,3 @@ class Server:
         if self.service is not None:
             await self.service.warmer.cancel()
             await self.service.worker.fetcher.close()
-
-
-def url_of(listener: socket.socket) -> str:
-    address, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
-def listen(host: str, port: int) -> socket.socket:
-    try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        return socket.create_server(address[:2], family=family, backlog=socket.SOMAXCONN)
-    except (OSError, UnicodeError) as error:
-        code = getattr(error, "errno", None)
-        if code == errno.EADDRINUSE:
-            message = f"Port {port} is already in use: stop what listens there, or choose --port."
-        elif code == errno.EACCES:
-            message = f"Port {port} needs privileges: choose a --port of 1024 or more."
-        else:
-            message = f"{host!r} is not an address of this machine: choose another --host."
-        raise ConfigError(message) from None

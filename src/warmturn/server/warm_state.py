@@ -48,16 +48,24 @@ class _Sessions(_Versioned):
 
 async def dump_state(service: Service, folder: Path) -> int:
     """Run it on the server's loop. Requests may go on meanwhile. Returns the number of blocks."""
-    sessions = _Sessions(VERSION, list(map(_stored, service.sessions.all(time.monotonic()))))
-    await asyncio.to_thread(_write, folder / SESSIONS_FILE, sessions)
+    await asyncio.to_thread(_write, folder / SESSIONS_FILE, encode_sessions(service))
     return await asyncio.to_thread(service.llm.kv.dump, folder / CACHE_FILE)
 
 
 async def load_state(service: Service, folder: Path) -> Loaded:
     """Each session's idle time starts again. Adapters must have been loaded."""
+    await load_sessions(service, folder)
+    return await asyncio.to_thread(service.llm.kv.load, folder / CACHE_FILE)
+
+
+async def load_sessions(service: Service, folder: Path) -> None:
     for session in await asyncio.to_thread(_read, folder / SESSIONS_FILE, time.monotonic()):
         service.sessions.adopt(session)
-    return await asyncio.to_thread(service.llm.kv.load, folder / CACHE_FILE)
+
+
+def encode_sessions(service: Service) -> bytes:
+    sessions = list(map(_stored, service.sessions.all(time.monotonic())))
+    return msgspec.json.encode(_Sessions(VERSION, sessions))
 
 
 def _stored(session: Session) -> _Session:
@@ -84,11 +92,11 @@ def _live(stored: _Session, now: float) -> Session:
     return session
 
 
-def _write(path: Path, sessions: _Sessions) -> None:
+def _write(path: Path, content: bytes) -> None:
     try:
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
         with open(os.open(path, flags, 0o600), "wb") as file:
-            file.write(msgspec.json.encode(sessions))
+            file.write(content)
     except OSError as error:
         raise WarmturnError(f"Cannot write {path}: {error.strerror}.") from None
 

@@ -1,0 +1,30 @@
+"""The socket that a server listens on."""
+
+import errno
+import socket
+
+from warmturn.errors import ConfigError
+
+DEFAULT_PORT = 8000
+
+
+def url_of(listener: socket.socket) -> str:
+    address, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        return socket.create_server(address[:2], family=family, backlog=socket.SOMAXCONN)
+    except (OSError, UnicodeError) as error:
+        code = getattr(error, "errno", None)
+        if code == errno.EADDRINUSE:
+            message = f"Port {port} is already in use: stop what listens there, or choose --port."
+        elif code == errno.EACCES:
+            message = f"Port {port} needs privileges: choose a --port of 1024 or more."
+        else:
+            message = f"{host!r} is not an address of this machine: choose another --host."
+        raise ConfigError(message) from None
