@@ -12,8 +12,8 @@ import aiohttp
 
 from warmturn.engine.options import EngineOptions
 from warmturn.errors import InputError, WarmturnError
+from warmturn.server.listener import listen, url_of
 from warmturn.server.options import KEY_VARIABLE
-from warmturn.server.server import listen, url_of
 
 _STOP_S = 10
 _HEALTH_TIMEOUT = aiohttp.ClientTimeout(5)
