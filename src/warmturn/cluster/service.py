@@ -19,8 +19,8 @@ from warmturn.routing import RoutingSettings
 from warmturn.routing.settings import Role
 from warmturn.server.app import App
 from warmturn.server.guards import is_loopback
+from warmturn.server.listener import DEFAULT_PORT, listen, url_of
 from warmturn.server.logs import log, logger
-from warmturn.server.server import DEFAULT_PORT, listen, url_of
 
 
 @dataclass
