@@ -49,11 +49,11 @@ class BaseLLM:
         """
         if not isinstance(model, str | os.PathLike):
             raise ConfigError(f"The model is a hub name or a path, not {model!r:.80}.")
-        self.model = os.fspath(model)
+        self.model = self.source = os.fspath(model)  # Its name, and where it is read from.
         self.options = EngineOptions.from_keywords(options)
         self.generation_config = as_config(generation_config)
         self.system = system
-        template = None if chat_template is None else os.fspath(chat_template)
+        self.chat_template = template = None if chat_template is None else os.fspath(chat_template)
         stepper, info = startup.load(model, self.options, template, observer or LoadObserver())
         self._info = info
         self._engine = Engine(stepper, self.options.stall_timeout)
@@ -86,6 +86,11 @@ class BaseLLM:
     def adapters(self) -> dict[str, str]:
         """The fingerprint of each adapter that was loaded under a name."""
         return {name: adapter.fingerprint for name, adapter in self._adapters.named.items()}
+
+    @property
+    def adapter_sources(self) -> dict[str, str]:
+        """The path or hub name of each."""
+        return {name: adapter.name for name, adapter in self._adapters.named.items()}
 
     def identity(self) -> dict[str, Any]:
         """What each rank and role is running now. It waits for the current step to end."""
