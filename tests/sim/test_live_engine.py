@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from itertools import pairwise
 
 import pytest
 
@@ -67,7 +68,7 @@ class Recorded:
     delays = Delays(0, 0, 0)
 
     def __init__(self, starts):
-        pairs = zip(starts, starts[1:], strict=False)
+        pairs = pairwise(starts)
         self._ends = iter([later for (_, ran), (later, _) in pairs if ran])
         self.clock = None
 

@@ -27,6 +27,7 @@ from warmturn.workload.driver import Pacing
 from warmturn.workload.trace import Trace
 
 _ROUNDS = 3
+_FIXED = 6  # The unknowns before the slopes.
 _NOISE = 0.05  # An error beyond this share counts for less, as a hiccup of the machine would be.
 _SMOOTHNESS = 0.05
 
@@ -37,34 +38,20 @@ def first_guess(token_s: float, step_s: float) -> StepTimes:
 
 
 def fit_steps(profile: Profile, trace: Trace, measured: Sequence[Record]) -> Profile:
+    # Slopes that no probe gets well past are all one, so that larger steps are never taken as free.
+    largest = min(profile.longest_context // 4, profile.max_num_batched_tokens)
+    own = max(1, sum(4 * knot <= largest for knot in KNOTS))
+    ties = np.eye(_FIXED + own)[np.minimum(np.arange(_FIXED + len(KNOTS)), _FIXED + own - 1)]
     for _ in range(_ROUNDS):
-        simulation = _simulate(profile, trace, RoutingSettings())
-        steps, (real, simulated) = Steps(simulation.spans), _times(measured, simulation.records)
-        sent = np.array([record.arrival_s for record in simulation.records])
-        prompts = np.array([record.whole_prompt for record in simulation.records])
-        queued, first = (
-            sent + profile.request_s + prompts * profile.prompt_token_s,
-            sent + simulated[0],
-        )
-        table, ones = np.array(features(steps.work)).T, np.ones(len(sent))
-        to_first = np.column_stack([ones, prompts, steps.within(queued, first) @ table])
-        to_last = np.column_stack(
-            [0 * ones, 0 * ones, steps.within(first, first + simulated[1]) @ table]
-        )
-        # Each request of a crowd tells much the same as the others.
-        crowd = np.array(
-            [np.sum((sent <= time) & (first + simulated[1] >= time)) for time in first]
-        )
-        rows, weights = np.vstack([to_first, to_last]), np.concatenate([0.5 / crowd**2, 1 / crowd])
-        weights[: len(sent)][crowd == 1] = 1
-        request, prompt, step, sample, position, pair, *slopes = _solve(
-            rows, real.ravel(), weights, _smoothing(profile, rows.shape[1])
-        )
-        times = StepTimes(
+        rows, times, weights = _equations(profile, trace, measured)
+        smoothing = _smoothing(profile, len(ties)) @ ties
+        values = (ties @ _solve(rows @ ties, times, weights, smoothing)).tolist()
+        request, prompt, step, sample, position, pair, *slopes = values
+        steps = StepTimes(
             step_s=step, sample_s=sample, position_s=position, pair_s=pair, token_s=slopes
         )
         profile = msgspec.structs.replace(
-            profile, steps=times, request_s=request, prompt_token_s=prompt
+            profile, steps=steps, request_s=request, prompt_token_s=prompt
         )
     real, simulated = _times(measured, _simulate(profile, trace, RoutingSettings()).records)
     ratios = np.vstack([real / simulated, simulated.sum(axis=0) / real.sum(axis=0)])
@@ -80,6 +67,24 @@ def fit_transfer(profile: Profile, trace: Trace, measured: Sequence[Record]) -> 
     rows = np.array([(1, record.whole_prompt) for record in records], float)
     fixed, token = _solve(rows, real, np.ones(len(real)), np.empty((0, 2)), known=simulated)
     return msgspec.structs.replace(profile, handover_s=fixed, transfer_token_s=token)
+
+
+def _equations(
+    profile: Profile, trace: Trace, measured: Sequence[Record]
+) -> tuple[Real, Real, Real]:
+    """One for each TTFT and one for each reply: its parts, its time and its weight."""
+    simulation = _simulate(profile, trace, RoutingSettings())
+    steps, (real, simulated) = Steps(simulation.spans), _times(measured, simulation.records)
+    sent, prompts = np.array([(r.arrival_s, r.whole_prompt) for r in simulation.records]).T
+    queued = sent + profile.request_s + prompts * profile.prompt_token_s
+    first, last = sent + simulated.cumsum(axis=0)
+    table, ones = np.array(features(steps.work)).T, np.ones(len(sent))
+    to_first = np.column_stack([ones, prompts, steps.within(queued, first) @ table])
+    to_last = np.column_stack([0 * ones, 0 * ones, steps.within(first, last) @ table])
+    # The requests of a crowd all tell much the same, and race for the first step.
+    crowd = ((sent <= first[:, None]) & (last >= first[:, None])).sum(axis=1)
+    weights = np.concatenate([1 / crowd**2, 1 / crowd])
+    return np.vstack([to_first, to_last]), real.ravel(), weights
 
 
 def _simulate(profile: Profile, trace: Trace, routing: RoutingSettings) -> Simulation:
@@ -114,7 +119,7 @@ def _times(measured: Sequence[Record], simulated: Sequence[SimulatedRecord]) -> 
 
 
 def _smoothing(profile: Profile, unknowns: int) -> Real:
-    """Draws neighbouring slopes together, which settles those that no probe reached."""
+    """Draws neighbouring slopes together, so that noise does not make them zigzag."""
     changes = np.diff(np.eye(unknowns)[-len(KNOTS) :], axis=0)
     return changes * _SMOOTHNESS / max(float(np.mean(profile.steps.token_s)), 1e-9)
 
