@@ -99,7 +99,7 @@ class Traffic:
         trip.start()
 
     def _node(self, worker: Worker | None) -> Node | None:
-        return worker and self._nodes[worker]
+        return None if worker is None else self._nodes[worker]
 
     def _load(self, node: Node) -> Load:
         return min((port.lane.load() for port in node.ports), key=lambda load: load.usage)

@@ -30,7 +30,7 @@ class Trip:
         """The nodes decode, prefill and are pulled from. `ended` is given any error."""
         self.job, self.route, self._clock = job, route, clock
         self._prompt_done, self._ended = prompt_done, ended
-        decode, prefill, peer = (node and node.port_for(route.session) for node in nodes)
+        decode, prefill, peer = (node.port_for(route.session) if node else None for node in nodes)
         assert decode is not None
         self.decode, self.prefill, self._peer = decode, prefill, peer
         self.needs = {node.replica for node in nodes if node}  # It is lost if one of these fails.

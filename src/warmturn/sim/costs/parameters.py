@@ -61,9 +61,9 @@ class Constants:
     step_s: Annotated[Real, Prior(4e-4, "engine")]
     sample_s: Annotated[Real, Prior(8e-6, "engine stack")]
     """For each sampled row: sampling, bookkeeping and streaming."""
-    launch_s: Annotated[Real, Prior(4e-4, "engine stack attention ffn", 2)]
+    launch_s: Annotated[Real, Prior(4e-4, "engine stack attention ffn", 3)]
     """The host's time for a layer outside a CUDA graph, as in a step with a prompt."""
-    request_s: Annotated[Real, Prior(0.015, "engine stack", 2)]
+    request_s: Annotated[Real, Prior(0.015, "engine stack", 0.5)]
     token_s: Annotated[Real, Prior(2e-6, "engine")]
     handover_s: Annotated[Real, Prior(0.08, "engine", 2)]
 

@@ -80,7 +80,7 @@ class Shape:
 
     @property
     def groups(self) -> list[StateKind]:
-        kinds = (FullAttention(), SlidingWindow(self.window), Recurrent())
+        kinds: list[StateKind] = [FullAttention(), SlidingWindow(self.window), Recurrent()]
         counts = (self.full_layers, self.window_layers, self.recurrent_layers)
         return [kind for kind, count in zip(kinds, counts, strict=True) if count]
 

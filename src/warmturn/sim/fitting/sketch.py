@@ -48,7 +48,7 @@ def sketch(load: ClosedLoop, copies: int, seats: int, budget: int, room: int) ->
             )
             context, victim.computed = context - victim.length, 0
             waiting.appendleft(victim)
-        decodes, held, started = len(running), context, []
+        decodes, held, started = len(running), context, list[_Request]()
         spare = budget * copies - decodes
         prompt = largest = pairs = most_pairs = 0
         for request in waiting:
@@ -56,7 +56,7 @@ def sketch(load: ClosedLoop, copies: int, seats: int, budget: int, room: int) ->
             if spare <= 0 or decodes + len(started) >= seats or (held > room and decodes):
                 break
             chunk = min(request.length - request.computed, spare, budget)
-            own_pairs = chunk * (request.computed + chunk / 2)
+            own_pairs = chunk * request.computed + chunk * chunk // 2
             request.computed, spare, prompt = (
                 request.computed + chunk,
                 spare - chunk,

@@ -18,8 +18,8 @@ from warmturn.workload.driver import Pacing
 NAMES = list(PRIORS)
 _CEILINGS = np.array([[ceiling(name)] for name in NAMES])
 _BASE_SPREAD = 0.8
-_TRAIT_SPREADS = {"engine": 0.1, "family": 0.2, "stack": 0.03}
-_OTHER_SPREAD = 0.25
+_TRAIT_SPREADS = {"engine": 0.08, "family": 0.15, "stack": 0.03}
+_OTHER_SPREAD = 0.18
 _NOISE = (0.25, 0.08)  # Of the logarithms of TTFT and TPOT.
 _LOG_NOISE = (0.03, 0.03)  # Of a log's mean latency and TPOT.
 _GROUP_ROWS = 3.0  # The runs of one model on one set-up err together, and count as this many.
