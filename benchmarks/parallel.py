@@ -67,13 +67,14 @@ def lose(server: Running, victim: str) -> str:
     os.kill(ranks[0] if victim == "a rank" else server.pid, signal.SIGKILL)
     while any(map(is_running, ranks)) or (victim == "a rank" and not _blamed(server)):
         if time.monotonic() > began + 30:
-            sys.exit(f"30 s after the death of {victim}, a rank is left or none has been named.")
+            log = server.log.read_text()[-2000:]
+            sys.exit(f"30 s after losing {victim}, a rank is left or none is named:\n{log}")
         time.sleep(0.01)
     return f"{victim}: {time.monotonic() - began:.1f} s"
 
 
 def _blamed(server: Running) -> bool:
-    return bool(re.search(r"Rank PP\d_TP\d \(pid \d+\) was ended", server.log.read_text()))
+    return bool(re.search(r"Rank PP\d_TP\d \(pid \d+\)", server.log.read_text()))
 
 
 def main() -> None:

@@ -16,6 +16,7 @@ from torch.nn import functional
 
 from warmturn.backends.torch import functions
 from warmturn.backends.torch.batch import NOWHERE, TILE_ROWS, Batch, Tiles
+from warmturn.backends.torch.compiling import compile_whole
 from warmturn.core.state import BLOCK_SIZE
 from warmturn.models.ops import SparseIndex
 
@@ -197,7 +198,7 @@ def flex(
 @cache
 def compiled_flex() -> Callable[..., Any]:
     """Flex attention is a kernel only when compiled, and splits a decode only for a fixed batch."""
-    return torch.compile(flex, fullgraph=True, dynamic=False, recompile_limit=256)
+    return compile_whole(flex)
 
 
 def choose_groups(

@@ -20,12 +20,18 @@ from warmturn.errors import ConfigError
 _environment = threading.Lock()
 
 
+def compile_whole(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For each set of sizes that it meets, but for those that a tensor marks as dynamic."""
+    options: dict[str, Any] = {"fullgraph": True, "dynamic": False, "recompile_limit": 256}
+    return torch.compile(function, **options)
+
+
 class Piece:
     """Neighbouring calls as one compiled function. It takes its weights as arguments, so layers
     that are alike share it. It is compiled for one row, and once more for any other number."""
 
     def __init__(self, module: torch.fx.GraphModule, per_step: Sequence[bool]) -> None:
-        self._function = torch.compile(module, fullgraph=True, dynamic=False, recompile_limit=64)
+        self._function = compile_whole(module)
         self._per_step = per_step
 
     def __call__(self, *values: Tensor) -> Any:

@@ -51,7 +51,7 @@ class Processes:
     def fate(self, rank: Rank) -> str:
         process = self._processes[rank]
         try:
-            code = process.wait(0.2)
+            code = process.wait(2)
         except subprocess.TimeoutExpired:
             return f"(pid {process.pid}) has closed its connection"
         how = (

@@ -13,7 +13,7 @@ from queue import SimpleQueue
 from typing import Any
 
 import msgspec
-from torch import distributed
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from warmturn.backends.settings import BackendSettings
 from warmturn.backends.torch.device import Device, open_device
@@ -29,6 +29,7 @@ log = logging.getLogger("warmturn.engine")
 SILENT_BEATS = 10
 """A rank that misses so many heartbeats in a row is lost."""
 _ECHO_S = 0.5  # A rank's error may only echo the death of another, which is then about to be heard.
+_VERDICT_S = 4.0  # By then the echo has passed, and a dead process's exit status is in.
 _abandoned: list[Peers] = []  # Freeing a gloo group would wait for its collective to time out.
 
 
@@ -46,7 +47,7 @@ class Ranks:
         self._listeners: list[threading.Thread] = []
         self._launcher: Launcher | None = None
         self._peers = Peers()
-        self._store: distributed.TCPStore | None = None
+        self._store: TCPStore | None = None
         self._lock, self._ended = threading.Lock(), threading.Event()
         self._failure: WarmturnError | None = None
         self._on_failure: Callable[[Exception], None] | None = None
@@ -73,7 +74,7 @@ class Ranks:
         host = self._launcher.host
         with socket.create_server((host, 0)) as server:  # The store itself would listen everywhere.
             port, patience = server.getsockname()[1], timedelta(minutes=2)
-            self._store = distributed.TCPStore(
+            self._store = TCPStore(
                 host, port, None, True, patience, False, master_listen_fd=server.detach()
             )
         dtype: Any = str(device.dtype).removeprefix("torch.")
@@ -119,7 +120,7 @@ class Ranks:
 
     def blame(self, error: Exception) -> None:
         """If this rank's error came of losing another, raises one that names it."""
-        if self._others and self._ended.wait(4 * _ECHO_S) and self._failure:
+        if self._others and self._ended.wait(_VERDICT_S) and self._failure:
             raise self._failure from error
 
     def close(self) -> None:

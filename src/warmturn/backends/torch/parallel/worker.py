@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from typing import Any, Literal
 
 import torch
-from torch import distributed
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from warmturn.backends.torch.device import open_device
 from warmturn.backends.torch.parallel import channel
@@ -82,7 +82,7 @@ def _work(inbox: SimpleQueue[Any], host: str, answer: Callable[[object], None]) 
         return
     with device.working():
         peers = Peers()
-        store = distributed.TCPStore(*start.store, timeout=JOIN_TIMEOUT)
+        store = TCPStore(*start.store, timeout=JOIN_TIMEOUT)
         peers.connect(store, host, rank, device, lambda: None)
         stage = Stage(model, settings, rank, device, peers)
         while isinstance(order := inbox.get(), Order):
