@@ -103,7 +103,7 @@ async def _run(
         try:
             await _first(supervisor.run(workers), serve())
         finally:
-            await service.fleet.stop(release=False)  # Or it would report each worker as lost.
+            await service.fleet.stop()  # Or it would report each worker as lost.
             await _first(supervisor.stop(), hurry.wait())
     return signals[0]
 

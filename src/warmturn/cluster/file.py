@@ -24,6 +24,7 @@ MAX_FILE_BYTES = 1 << 20
 Size = Annotated[int, msgspec.Meta(ge=1, le=100_000)]
 PoolRole = Literal["both", "prefill", "decode", "attention", "ffn"]
 Engine = Literal["warmturn", "vllm", "sglang", "trtllm", "llama.cpp"]
+WeightDtype = Literal["bf16", "fp8", "fp4", "int4"]
 
 # `up` sets these itself, or they would have no effect behind a router.
 _NOT_OF_A_POOL = {
@@ -53,7 +54,7 @@ class Pool:
     snapshot: str | None = None  # `up` restores the workers from this folder.
     hardware: str | None = None
     profile: str | None = None
-    weight_dtype: Literal["bf16", "fp8", "fp4", "int4"] | None = None
+    weight_dtype: WeightDtype | None = None
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     data_parallel_size: Size = 1
     expert_parallel_size: Size = 1
