@@ -24,8 +24,8 @@ from servers import WARMTURN, print_markdown, serving
 
 FILE = "\n\n\n".join(inspect.getsource(f).strip() for f in (textwrap.shorten, textwrap.indent))
 REWRITE = (
-    f"```python\n{FILE}\n```\n\nRename the function prefixed_lines to indented_lines. "
-    "Reply with the whole file, docstrings included, and change nothing else."
+    f"```python\n{FILE}\n```\n\nRename the function `shorten` to `abbreviate`. "
+    "Reply with the whole updated file, both functions and their docstrings included."
 )
 PROSE = [
     "Tell me a story about a lighthouse keeper who finds a letter.",
@@ -87,7 +87,8 @@ def measure(urls: dict[str, str], rounds: list[list[str]], max_tokens: int) -> d
     speeds = {name: tokens / seconds for name, (tokens, seconds) in totals.items()}
     if rounds == [[REWRITE]]:
         alike = difflib.SequenceMatcher(None, FILE, texts[plain][0], autojunk=False).ratio()
-        print(f"{plain}: the rewrite has {totals[plain][0] + 1} tokens, {alike:.0%} like the file.")
+        edit = "made" if "def abbreviate(" in texts[plain][0] else "NOT made"
+        print(f"{plain}: {totals[plain][0] + 1} tokens, {alike:.0%} like the file, edit {edit}.")
     return {
         name: f"{speed:.1f} ({speed / speeds[plain]:.2f}x)"
         + ("" if texts[name] == texts[plain] else ", other text")

@@ -23,7 +23,7 @@ def usual_miss(match: int | None, depth: int) -> float:
 
     `match` is the length of the repeated text that the guesses continue, or None for a model's.
     """
-    return _MODEL_MISS if match is None else min(0.9, 2.2 / (match + depth + 1.5))
+    return _MODEL_MISS if match is None else min(0.9, 3 / (match + depth + 1.5))
 
 
 @dataclass(slots=True)
