@@ -116,10 +116,10 @@ def _spec(model: str, pool: Pool, router: RouterOptions, log_level: str) -> Spec
     environment = {SECRET_VARIABLE: cluster_secret()}
     if router.worker_api_key:
         environment[KEY_VARIABLE] = router.worker_api_key
-    return Spec(_role(pool), tuple(_flags(keys)), engine, environment)
+    return Spec(_role(pool), tuple(as_flags(keys)), engine, environment)
 
 
-def _flags(keys: Mapping[str, Any]) -> Iterator[str]:
+def as_flags(keys: Mapping[str, Any]) -> Iterator[str]:
     for key, value in keys.items():
         name = key.replace("_", "-")
         if isinstance(value, bool):

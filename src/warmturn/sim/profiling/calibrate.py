@@ -126,14 +126,16 @@ def _smoothing(profile: Profile, unknowns: int) -> Real:
 
 def _solve(rows: Real, times: Real, weights: Real, extra: Real, known: Real = 0) -> list[float]:
     """Non-negative least squares of the relative errors, with outliers weighed down."""
-    rows, wanted = rows / times[:, None], 1 - known / times
     scales = np.maximum(np.linalg.norm(rows, axis=0), 1e-30)
     rows, extra, values = rows / scales, extra / scales, np.zeros(rows.shape[1])
-    trust = np.ones(len(rows))
-    for _ in range(8):
-        weighted = rows.T * weights * trust
-        values = _non_negative(weighted @ rows + extra.T @ extra, weighted @ wanted)
-        trust = 1 / np.hypot(1, (rows @ values - wanted) / _NOISE)
+    # Not over the measurement alone: tokens that reach the client together take next to no time.
+    sizes, trust = times + np.median(times), np.ones(len(rows))
+    for _ in range(10):
+        weighted = rows.T * weights * trust / sizes**2
+        values = _non_negative(weighted @ rows + extra.T @ extra, weighted @ (times - known))
+        predicted = rows @ values + known
+        sizes = (times + predicted) / 2
+        trust = 1 / np.hypot(1, (predicted - times) / sizes / _NOISE)
     return [float(f"{value:.5g}") for value in values / scales]
 
 
@@ -142,7 +144,7 @@ def _non_negative(curvature: Real, pull: Real) -> Real:
     values, free = np.zeros(len(pull)), np.zeros(len(pull), bool)
     for _ in range(4 * len(pull)):
         slack = np.where(free, 0, pull - curvature @ values)
-        if slack.max() <= 1e-10:
+        if slack.max() <= 1e-10 * np.abs(pull).max():
             break
         free[slack.argmax()] = True
         while free.any():

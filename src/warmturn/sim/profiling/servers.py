@@ -6,10 +6,11 @@ import sys
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import fields
+from dataclasses import asdict
 
 import aiohttp
 
+from warmturn.cluster.up.specs import as_flags
 from warmturn.engine.options import EngineOptions
 from warmturn.errors import InputError, WarmturnError
 from warmturn.server.listener import listen, url_of
@@ -19,23 +20,15 @@ _STOP_S = 10
 _HEALTH_TIMEOUT = aiohttp.ClientTimeout(5)
 
 
-def _flags(options: EngineOptions) -> list[str]:
-    flags = []
-    for field in fields(options):
-        name, value = field.name.replace("_", "-"), getattr(options, field.name)
-        if value != field.default:
-            values = value if isinstance(value, tuple) else (value,)
-            switch = [f"--{name}" if value else f"--no-{name}"]
-            flags += switch if isinstance(value, bool) else [f"--{name}={each}" for each in values]
-    return flags
-
-
 @asynccontextmanager
 async def serving(model: str, options: EngineOptions, key: str) -> AsyncIterator[str]:
     """In a process of its own, so that it shares nothing with the client that times it."""
     with listen("127.0.0.1", 0) as probe:
         url, port = url_of(probe), probe.getsockname()[1]
-    words = ["serve", "--host=127.0.0.1", f"--port={port}", *_flags(options), f"--model={model}"]
+    given = {
+        key: value for key, value in asdict(options).items() if value != getattr(EngineOptions, key)
+    }
+    words = ["serve", *as_flags({"model": model, "host": "127.0.0.1", "port": port} | given)]
     with tempfile.TemporaryFile() as log:
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", "warmturn", *words),
