@@ -13,6 +13,7 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import fields
 
 from tests.server.support import Client, free_port
+from warmturn.cli import build_app
 from warmturn.cluster.options import RouterOptions
 from warmturn.cluster.report import ROUTE_COMMENT, ROUTE_HEADER
 from warmturn.cluster.service import routing
@@ -24,8 +25,8 @@ TOLD = {ROUTE_HEADER: "1"}
 _OPTIONS = {field.name for field in fields(RouterOptions)}
 
 
-def until(condition):
-    deadline = time.monotonic() + 60
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.02)
@@ -36,6 +37,11 @@ def told(reply):
     """What the router says of a request that was sent with `TOLD`, or was not streamed."""
     comment = re.search(f"^{ROUTE_COMMENT.decode()}(.*)", reply.text, re.MULTILINE)
     return json.loads(comment[1] if comment else reply.headers[ROUTE_HEADER])
+
+
+def parsed(arguments):
+    """What a command would be called with."""
+    return build_app().parse_args(arguments, exit_on_error=False)[1].arguments
 
 
 def holdings(worker):

@@ -64,14 +64,14 @@ class ThisMachine:
         if sum(threads) > len(cores):
             pin = False
             warn(f"The workers have {sum(threads)} threads for {len(cores)} cores: none is pinned.")
-        free_cores, self._launches = iter(cores if pin else ()), []
+        free_cores, self.launches = iter(cores if pin else ()), []
         for spec, count, gpus in zip(specs, threads, _share_gpus(specs), strict=True):
             cpus = sorted(cpu for core in islice(free_cores, count) for cpu in core)
             visible = {GPUS_VARIABLE: ",".join(gpus)} if gpus else {}
-            self._launches.append(launch_of(spec, count, cpus, **visible))
+            self.launches.append(launch_of(spec, count, cpus, **visible))
 
     async def place(self, index: int, timeout: float | None) -> Slot:
-        return _LocalSlot(self._launches[index])
+        return _LocalSlot(self.launches[index])
 
 
 def share_threads(asked: Sequence[int | None], available: int) -> list[int]:
