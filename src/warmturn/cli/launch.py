@@ -13,13 +13,12 @@ import urllib.request
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from warmturn.api.async_llm import AsyncLLM
 from warmturn.cli.agents import AGENTS, Agent, Endpoint
-from warmturn.cli.serve import environment_keys, environment_port
+from warmturn.cli.server_flags import environment_keys, environment_port, state_folder
 from warmturn.cli.shared import DEFAULT_ENGINE, DEFAULT_MODEL, EngineFlags, loading, stderr
 from warmturn.engine.options import EngineOptions
 from warmturn.errors import ConfigError, InputError, WarmturnError
@@ -123,8 +122,7 @@ def _started(model: str, engine: EngineOptions) -> Iterator[Endpoint]:
     """A server in this process, so that it cannot outlive the run."""
     key = secrets.token_urlsafe(24)
     options = ServerOptions(port=0, api_key=(key,), images="placeholder")
-    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
-    path = state / "warmturn" / "launch.log"
+    path = state_folder() / "launch.log"
     path.parent.mkdir(parents=True, exist_ok=True)
     engine = _with_disk_tier(engine)
     with loading(engine) as keywords:

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from warmturn.cli.route_flags import DEFAULT_ROUTING, RoutingFlags, Urls, chosen, listed
-from warmturn.cli.serve import environment_keys, environment_port, raise_file_limit
+from warmturn.cli.server_flags import environment_keys, environment_port, raise_file_limit
 from warmturn.cli.shared import stderr
 from warmturn.cluster.options import RouterOptions
 from warmturn.cluster.service import RouterService, routing

@@ -6,23 +6,30 @@ import shlex
 import signal
 import sys
 import time
-from contextlib import suppress
-from dataclasses import replace
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated
 
-from cyclopts import Group, Parameter
+from cyclopts import Parameter
 
 from warmturn.api.async_llm import AsyncLLM
+from warmturn.cli.serve_snapshot import cold_start, restore_here, supervise
+from warmturn.cli.server_flags import (
+    DEFAULT_SERVER,
+    LogLevel,
+    ServerFlags,
+    raise_file_limit,
+    with_environment,
+)
 from warmturn.cli.shared import DEFAULT_ENGINE, DEFAULT_MODEL, EngineFlags, loading, stderr
-from warmturn.errors import ConfigError
-from warmturn.kv.secret import cluster_secret
+from warmturn.engine.options import EngineOptions
+from warmturn.errors import ConfigError, WarmturnError
 from warmturn.server.logs import log_to
 from warmturn.server.options import KEY_VARIABLE, ServerOptions
-from warmturn.server.server import DEFAULT_PORT, Server
+from warmturn.server.server import Server
 from warmturn.server.service import Service
-
-ServerFlags = Annotated[ServerOptions, Parameter(name="*", group=Group("Server options"))]
-DEFAULT_SERVER = ServerOptions()
+from warmturn.snapshot.host import Host
+from warmturn.snapshot.launch import Launch
+from warmturn.snapshot.restore import Restoration
 
 
 class _Terminated(BaseException):
@@ -30,77 +37,104 @@ class _Terminated(BaseException):
 
 
 def serve(
-    model: str = DEFAULT_MODEL,
+    model: str | None = None,
     *,
+    snapshot: Path | None = None,
+    snapshot_sha256: str | None = None,
+    snapshot_fallback: Annotated[bool, Parameter(negative=())] = False,
+    verify_files: Annotated[bool, Parameter(negative=())] = False,
     chat_template: str | None = None,
-    log_level: Literal["info", "warning", "error"] = "info",
+    log_level: LogLevel = "info",
     options: ServerFlags = DEFAULT_SERVER,
     engine: EngineFlags = DEFAULT_ENGINE,
-) -> None:
+) -> int:
     """Serve a model over HTTP. It is ready when GET /health answers 200.
 
     Parameters
     ----------
     model
-        A hub name, a folder or a GGUF file.
+        A hub name, a folder or a GGUF file. By default the snapshot's, or SmolLM2-360M-Instruct.
+    snapshot
+        Restore this snapshot, and verify it, rather than start cold.
+    snapshot_sha256
+        The hash of its manifest. With it, a state snapshot may have any owner and modes.
+    snapshot_fallback
+        If the restore fails, log why and start cold.
+    verify_files
+        Hash the snapshot's large files too, before starting.
     chat_template
         Replaces the model's: a Jinja file, or the name of another of its own.
     log_level
         info logs each request; warning only those that are refused.
     """
-    if options.role != "both":
-        cluster_secret()
-        if not engine.enable_prefix_caching:
-            raise ConfigError(f"--role {options.role} needs the prefix cache. Leave it on.")
-    options = replace(
-        options,
-        port=environment_port() if options.port is None else options.port,
-        api_key=options.api_key or environment_keys(),
-    )
+    if snapshot is None and (snapshot_sha256 is not None or snapshot_fallback or verify_files):
+        raise ConfigError(
+            "--snapshot-sha256, --snapshot-fallback and --verify-files need --snapshot."
+        )
+    options.check_role(engine.enable_prefix_caching)
+    options = with_environment(options)
     log_to(sys.stderr, log_level)
     raise_file_limit()
+    name = DEFAULT_MODEL if model is None else model
+    if snapshot is None:
+        return _serve_cold(Launch(name, name, engine.given(), chat_template), options, log_level)
+    asked = Restoration(
+        path=snapshot,
+        server=options,
+        pin=snapshot_sha256,
+        verify_files=verify_files,
+        model=model,
+        options=engine.given(),
+        chat_template=chat_template,
+        log_level=log_level,
+    )
+    host = Host()
+    signal.signal(signal.SIGTERM, _terminate)
+    try:
+        if child := restore_here(asked, host):
+            return supervise(child)
+    except _Terminated:
+        return 0
+    except WarmturnError as error:
+        if not snapshot_fallback:
+            raise
+        return _serve_cold(*cold_start(asked, error), log_level)
+    with host.server as server:
+        _stay(server, log_level)
+    host.close()
+    return 0
+
+
+def _serve_cold(launch: Launch, options: ServerOptions, log_level: LogLevel) -> int:
     with Server(options) as server:
         signal.signal(signal.SIGTERM, _terminate)
         try:
-            with loading(engine) as keywords:
-                llm = AsyncLLM(model, chat_template=chat_template, **keywords)
-            _announce(server, server.serve(llm), brief=log_level != "info")
-            while True:
-                time.sleep(0.5)  # A signal that another thread takes would not end a pause.
+            with loading(EngineOptions.from_keywords(launch.options)) as keywords:
+                llm = AsyncLLM(launch.model, chat_template=launch.chat_template, **keywords)
+            llm.model = launch.name
+            server.serve(llm)
         except _Terminated:
-            if server.service is None:
-                server.close()
-                os._exit(0)  # An orderly exit would wait for the download.
-            server.drain()
+            server.close()
+            os._exit(0)  # An orderly exit would wait for the download.
+        _stay(server, log_level)
     llm.close()
+    return 0
 
 
-def environment_port() -> int:
-    port = os.environ.get("PORT") or str(DEFAULT_PORT)
-    if not (port.isascii() and port.isdigit() and len(port) <= 5):
-        raise ConfigError(f"$PORT must be a port number, but is {port!r}. Fix it, or use --port.")
-    return int(port)
-
-
-def environment_keys() -> tuple[str, ...]:
-    if KEY_VARIABLE in os.environ and not os.environ[KEY_VARIABLE].strip():
-        raise ConfigError(f"${KEY_VARIABLE} is empty. Give it a key, or unset it to need none.")
-    return (os.environ[KEY_VARIABLE],) if KEY_VARIABLE in os.environ else ()
+def _stay(server: Server, log_level: LogLevel) -> None:
+    """Until SIGTERM, and then until the open requests have ended."""
+    assert server.service is not None
+    try:
+        _announce(server, server.service, brief=log_level != "info")
+        while True:
+            time.sleep(0.5)  # A signal that another thread takes would not end a pause.
+    except _Terminated:
+        server.drain()
 
 
 def _terminate(*_: object) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A second one does not wait.
     raise _Terminated
-
-
-def raise_file_limit() -> None:
-    """Each connection is a file, and the usual limit of 1,024 is below a full queue."""
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 65_536 if hard == resource.RLIM_INFINITY else min(65_536, hard)
-    with suppress(OSError, ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def _announce(server: Server, service: Service, brief: bool) -> None:

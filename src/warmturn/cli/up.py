@@ -12,7 +12,7 @@ from cyclopts import Parameter
 
 from warmturn.backends.ray_cluster import joined
 from warmturn.cli.route import announce, with_environment
-from warmturn.cli.serve import raise_file_limit
+from warmturn.cli.server_flags import raise_file_limit
 from warmturn.cluster.file import read_cluster
 from warmturn.cluster.options import RouterOptions
 from warmturn.cluster.service import routing

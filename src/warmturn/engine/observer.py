@@ -13,5 +13,9 @@ class LoadObserver:
     def hash(self, done_bytes: int, total_bytes: int) -> None:
         """A file of weights is being hashed, because it is new or has changed."""
 
+    def progress(self, stage: str, done_bytes: int, total_bytes: int) -> None:
+        """A checkpoint's progress, passed on to one of the two above."""
+        (self.hash if stage == "hash" else self.download)(done_bytes, total_bytes)
+
     def load(self, done_bytes: int, total_bytes: int) -> None:
         """Weights are being read."""

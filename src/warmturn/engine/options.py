@@ -178,6 +178,11 @@ class EngineOptions:
                 given[name] = _listed(value) if name in _LISTS else value
         return cls(**given)
 
+    def given(self) -> dict[str, Any]:
+        """Those that differ from their defaults, as keywords."""
+        values = ((field, getattr(self, field.name)) for field in fields(self))
+        return {field.name: value for field, value in values if value != field.default}
+
     def expectations(self) -> list[tuple[str | None, str, str]]:
         """The role, if one is named, the key and the value of each of `expect`."""
         found = []

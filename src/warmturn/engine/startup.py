@@ -64,13 +64,9 @@ def load(
 ) -> tuple[Stepper, ModelInfo]:
     if options.kv_cache_dir:
         private_folder(options.kv_cache_dir)
-
-    def on_progress(stage: str, done: int, total: int) -> None:
-        (observer.hash if stage == "hash" else observer.download)(done, total)
-
     mtp = options.speculative == "mtp"
     source = ModelSource(os.fspath(name), options.revision, options.max_model_len, mtp)
-    checkpoint = open_checkpoint(name, revision=options.revision, on_progress=on_progress)
+    checkpoint = open_checkpoint(name, revision=options.revision, on_progress=observer.progress)
     prepared = name if isinstance(name, Prepared) else None
     settings = BackendSettings(
         device=options.device,
@@ -96,7 +92,7 @@ def load(
     model = source.build(checkpoint.preview() if remote else checkpoint)
     text = TextModel.from_checkpoint(checkpoint, chat_template=chat_template)
     generation_config = checkpoint.read_json("generation_config.json")
-    draft = DraftModel.open(options, model, text, on_progress)
+    draft = DraftModel.open(options, model, text, observer.progress)
     if prepared:
         checkpoint.assume_fingerprint(prepared.fingerprint)
         if draft and prepared.draft_fingerprint:

@@ -6,6 +6,7 @@ from typing import Literal
 
 from warmturn.errors import ConfigError
 from warmturn.kv.orders import Role
+from warmturn.kv.secret import cluster_secret
 
 KEY_VARIABLE = "WARMTURN_API_KEY"
 TICKET_HEADER = "x-warmturn-ticket"
@@ -116,6 +117,12 @@ class ServerOptions:
                 raise ConfigError(f"{_flag(name)} is empty. Give it a value or leave it out.")
         if not self.host:
             raise ConfigError("--host is empty. Use 0.0.0.0 to listen on every address.")
+
+    def check_role(self, prefix_caching: bool) -> None:
+        if self.role != "both":
+            cluster_secret()
+            if not prefix_caching:
+                raise ConfigError(f"--role {self.role} needs the prefix cache. Leave it on.")
 
 
 _MINIMUMS = {

@@ -74,14 +74,17 @@ class Server:
             self._app.trial = None
 
     def serve_after(
-        self, llm: AsyncLLM, prepare: Callable[[Service], Coroutine[Any, Any, None]], *, wait: bool
+        self,
+        llm: AsyncLLM,
+        prepare: Callable[[Service], Coroutine[Any, Any, None]],
+        meanwhile: Callable[[], None] | None,
     ) -> None:
-        """Without `wait` it serves at once, and holds each POST until `prepare` has ended."""
+        """It serves while `meanwhile` runs on a thread, but holds each POST until that has ended."""
         service = Service(llm, self.options, self._app.keys, self._recorder)
-        if wait:
-            self.run(prepare(service))
-        else:
-            self._app.preparing = asyncio.run_coroutine_threadsafe(prepare(service), self._loop)
+        self.run(prepare(service))
+        if meanwhile:
+            work = asyncio.to_thread(meanwhile)
+            self._app.preparing = asyncio.run_coroutine_threadsafe(work, self._loop)
         self._app.service = service
 
     def dump_state(self, folder: Path) -> int:

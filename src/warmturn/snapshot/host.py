@@ -1,0 +1,162 @@
+"""The engine and its server, as a transaction drives them, in its own process or in a child."""
+
+import asyncio
+import logging
+import os
+import random
+import ssl
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from warmturn.api.async_llm import AsyncLLM
+from warmturn.api.config import GenerationConfig
+from warmturn.api.kv import Loaded
+from warmturn.engine.cargo import SaveStartup
+from warmturn.engine.observer import LoadObserver
+from warmturn.errors import InputError, WarmturnError
+from warmturn.server import warm_state
+from warmturn.server.logs import log, log_to
+from warmturn.server.options import ServerOptions
+from warmturn.server.server import Server
+from warmturn.server.service import Service
+from warmturn.snapshot.launch import Launch
+from warmturn.snapshot.manifest import STARTUP, WARM, Oracle
+from warmturn.snapshot.oracle import CACHE_SALT
+
+AWAITED_CACHE_BYTES = 64 << 20
+"""A larger cache is read after the server is admitted, while its first requests wait."""
+
+
+class _Notes(LoadObserver):
+    def note(self, message: str) -> None:
+        print(message, file=sys.stderr, flush=True)
+
+
+class Host:
+    """Arguments and results are plain values, so that they can go through a pipe."""
+
+    llm: AsyncLLM
+    server: Server
+
+    def __init__(self, detached: threading.Event | None = None) -> None:
+        self._detached = detached or threading.Event()
+        self._engine, self._listener, self._trial = ExitStack(), ExitStack(), ExitStack()
+
+    def settle(self, environment: Mapping[str, str], path: Path | None, level: str) -> None:
+        """Takes from the restoring command what an image must not hold, and where to log."""
+        os.environ.clear()
+        os.environ.update(environment)
+        random.seed()
+        ssl.RAND_add(os.urandom(32), 32)
+        if path is not None:
+            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            os.dup2(descriptor, 1)
+            os.dup2(descriptor, 2)
+            os.close(descriptor)
+        log_to(sys.stderr, level)
+
+    def listen(self, options: ServerOptions) -> str:
+        self.server = self._listener.enter_context(Server(options))
+        return self.server.url
+
+    def start(self, launch: Launch) -> None:
+        keywords = {"chat_template": launch.chat_template, "observer": _Notes(), **launch.options}
+        self.llm = self._engine.enter_context(AsyncLLM(launch.model, **keywords))
+        self.llm.model = launch.name
+
+    def numerics(self) -> tuple[dict[str, str], str]:
+        return self.llm.numerics, self.llm.numerics_id
+
+    def try_out(self, ticket: str) -> None:
+        self._service = self._trial.enter_context(self.server.trial(self.llm, ticket))
+
+    def forget(self, oracle: Oracle) -> None:
+        self.server.run(self.llm.evict(oracle.prompt_ids + oracle.token_ids, cache_salt=CACHE_SALT))
+
+    def load(self, folder: Path) -> list[str]:
+        """Takes a captured cache and its sessions. Returns what the user should know."""
+        return _remarks(self.server.run(warm_state.load_state(self._service, folder / WARM)))
+
+    def warm(self, rows: Sequence[tuple[str, dict[str, Any]]], raw: bool) -> None:
+        """Each row is its place in a file, and a request."""
+        self.server.run(self._warm(rows, raw))
+
+    def holdings(self) -> tuple[int, int]:
+        """The cached tokens, and the sessions."""
+        return self.llm.stats().kv_cached_tokens, len(self._service.sessions)
+
+    def save(self, folder: Path) -> None:
+        self.server.run(warm_state.dump_state(self._service, folder / WARM))
+        (folder / STARTUP).mkdir()
+        engine = self.llm.kv.engine
+        engine.ask(SaveStartup(engine.new_id(), str(folder / STARTUP))).result()
+
+    def quiesce(self, folder: Path) -> None:
+        """Leaves the engine and its cache, and nothing that an image cannot hold."""
+        (folder / WARM / warm_state.CACHE_FILE).unlink(missing_ok=True)
+        sessions = warm_state.encode_sessions(self._service)
+        (folder / WARM / warm_state.SESSIONS_FILE).write_bytes(sessions)
+        if tier := self.llm.kv.engine.tier:
+            tier.flush()
+        self._trial.close()
+        self._listener.close()
+        os.chdir("/")
+
+    def admit(self, folder: Path, migrating: bool) -> list[str]:
+        """Lets every client in. Returns what the user should know."""
+        self._trial.close()
+        cache, remarks = folder / WARM / warm_state.CACHE_FILE, []
+        later = cache.exists() and not migrating and cache.stat().st_size > AWAITED_CACHE_BYTES
+
+        async def prepare(service: Service) -> None:
+            await warm_state.load_sessions(service, folder / WARM)
+            if cache.exists() and not later:
+                remarks.extend(_remarks(await asyncio.to_thread(self.llm.kv.load, cache)))
+
+        self.server.serve_after(self.llm, prepare, partial(self._read, cache) if later else None)
+        return remarks
+
+    def detach(self) -> None:
+        self._detached.set()
+
+    def drain(self) -> None:
+        if hasattr(self, "server"):
+            self.server.drain()
+
+    def close(self) -> None:
+        with self._engine, self._listener:
+            self._trial.close()
+
+    def _read(self, cache: Path) -> None:
+        began = time.monotonic()
+        try:
+            blocks = self.llm.kv.load(cache).blocks
+        except WarmturnError as error:
+            log("snapshot_cache_lost", logging.ERROR, cause=str(error))
+        else:
+            log("snapshot_cache_read", blocks=blocks, seconds=round(time.monotonic() - began, 3))
+
+    async def _warm(self, rows: Sequence[tuple[str, dict[str, Any]]], raw: bool) -> None:
+        run: Any = self.llm.generate_each if raw else self.llm.infer_each
+        items = [request["query"] if raw else request for _, request in rows]
+        async for index, outcome in run(items, GenerationConfig(max_new_tokens=0)):
+            if isinstance(outcome, WarmturnError):
+                raise InputError(f"{rows[index][0]}: {outcome}")
+
+
+def _remarks(loaded: Loaded) -> list[str]:
+    remarks = []
+    if loaded.migrated:
+        remarks.append(f"Computed {loaded.recomputed_tokens:,} cached tokens again from their ids.")
+    if loaded.skipped_sequences:
+        remarks.append(
+            f"Left out {loaded.skipped_sequences:,} cached sequences, which are too long for this "
+            "engine or need an adapter that it lacks."
+        )
+    return remarks
