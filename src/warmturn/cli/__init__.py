@@ -26,6 +26,7 @@ COMMANDS = {
     "trace": ("trace:app", "Measure, convert and make request traces."),
     "replay": ("replay:replay", "Send a trace to a server, and measure each request."),
     "simulate": ("simulate:simulate", "Run a workload on a simulated cluster."),
+    "plan": ("plan:plan", "Find the cheapest cluster that meets latency targets."),
     "profile": ("profile:profile", "Measure a machine or a running server, for simulate."),
     "fit": ("fit:fit", "Fit the simulator's GPU constants to measurements."),
     "report": ("report:report", "Compare runs in one HTML file."),

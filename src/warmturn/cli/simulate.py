@@ -1,18 +1,16 @@
 """`warmturn simulate`: run a workload on a cluster that does not exist yet."""
 
-import math
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 
 from rich.progress import MofNCompleteColumn
 
+from warmturn.cli.loads import NO_WORKLOAD, WorkloadFlags, check_positive
 from warmturn.cli.runs import (
     DEFAULT_READING,
     JsonFlag,
     ReadFlags,
     check_output,
-    load_trace,
     print_json,
     print_table,
     replacing,
@@ -24,12 +22,10 @@ from warmturn.errors import InputError
 from warmturn.results.files import RunWriter, summary_path
 from warmturn.results.summary import Slo
 from warmturn.results.table import comparison, percent, seconds
-from warmturn.sim.loads import ROUNDS, ClosedLoop
 from warmturn.sim.metrics import SimulatedRecord, SimulatedSummary
 from warmturn.sim.perfetto import write_perfetto
 from warmturn.sim.setup import Lengths, prepare
 from warmturn.sim.simulation import Simulation, Stalled
-from warmturn.workload.driver import Pacing
 from warmturn.workload.trace import Trace
 
 MAX_LISTED = 10
@@ -38,13 +34,6 @@ MAX_LISTED = 10
 def simulate(
     cluster: Path,
     *,
-    trace: Path | None = None,
-    input_len: int | None = None,
-    output_len: int | None = None,
-    concurrency: int | None = None,
-    requests: int | None = None,
-    length_ratio: float | None = None,
-    time_scale: float = 1.0,
     output: Path = Path("run.jsonl"),
     time_limit: float | None = None,
     slo_ttft: float | None = None,
@@ -53,6 +42,7 @@ def simulate(
     skip_steps: bool = True,
     seed: int = 0,
     json: JsonFlag = False,
+    workload: WorkloadFlags = NO_WORKLOAD,
     reading: ReadFlags = DEFAULT_READING,
 ) -> int:
     """Run a trace or a benchmark on a simulated cluster. It needs no GPU and no weights.
@@ -61,20 +51,6 @@ def simulate(
     ----------
     cluster
         A cluster file. Each pool names its hardware, or a profile.
-    trace
-        A trace, a folder of WEKA sessions, or `example`. It runs at its own pace.
-    input_len
-        Without a trace: the tokens of each prompt.
-    output_len
-        Without a trace: the tokens of each reply.
-    concurrency
-        Keep this many requests in flight. A trace then runs flat out.
-    requests
-        How many to send. By default all of a trace, or ten times the concurrency.
-    length_ratio
-        Draw each length uniformly between this and 1 times the nominal one.
-    time_scale
-        Speed of the trace's clock: 2 runs twice as fast.
     output
         Gets one line per request. The summary goes beside it.
     time_limit
@@ -88,36 +64,19 @@ def simulate(
     skip_steps
         Cross runs of unchanged decode steps at once. The results are the same.
     seed
-        Seeds the lengths, and which guesses are accepted.
+        Seeds the lengths, the arrivals, and which guesses are accepted.
     json
         Print the summary as one JSON object.
     """
-    _check_positive(
-        concurrency=concurrency, requests=requests, time_scale=time_scale, time_limit=time_limit
-    )
-    _check_positive(slo_ttft=slo_ttft, slo_tpot=slo_tpot)
-    if time_scale != 1 and (concurrency or not trace):
-        raise InputError("--time-scale has no effect on a run that is flat out. Leave it out.")
-    described = read_cluster(cluster)
+    check_positive(time_limit=time_limit, slo_ttft=slo_ttft, slo_tpot=slo_tpot)
+    described, trace = read_cluster(cluster), workload.trace
     inputs = [cluster, Path(described.model), *([trace] if trace else [])]
     inputs += [Path(pool.profile) for pool in described.pools if pool.profile]
     for path in (output, summary_path(output), *([perfetto] if perfetto else [])):
         check_output(path, [each for each in inputs if each.is_file() or each is trace])
     if perfetto and perfetto.resolve() in (output.resolve(), summary_path(output).resolve()):
         raise InputError("--perfetto and --output name the same file. Change one.")
-    if trace is not None:
-        if (input_len, output_len, length_ratio) != (None, None, None):
-            raise InputError("A trace has its own lengths. Leave out --trace, or the length flags.")
-        whole = load_trace(trace, reading)
-        load = replace(whole, requests=whole.requests[:requests])
-        pacing = Pacing(concurrency is None, time_scale, concurrency)
-    elif input_len is None or output_len is None or concurrency is None:
-        raise InputError("Give --trace FILE, or --input-len, --output-len and --concurrency.")
-    else:
-        ratio = 1.0 if length_ratio is None else length_ratio
-        count = requests or ROUNDS * concurrency
-        loop = ClosedLoop(input_len, output_len, concurrency, count, ratio, seed)
-        load, pacing = loop.trace(), loop.pacing
+    load, pacing = workload.build(reading, seed)
     setup = prepare(described, Lengths.of(load.requests), seed=seed)
     for warning in setup.warnings:
         warn(warning)
@@ -147,12 +106,6 @@ def simulate(
     else:
         print_table([output.name], comparison([summary]) | _more_rows(summary))
     return 0 if summary.completed or summary.simulation.unfinished else 1
-
-
-def _check_positive(**values: float | None) -> None:
-    for name, value in values.items():
-        if value is not None and not (1e-9 <= value <= 1e9 and math.isfinite(value)):
-            raise InputError(f"--{name.replace('_', '-')} is {value}. Use over 0, up to 1e9.")
 
 
 def _tell(simulation: Simulation, summary: SimulatedSummary, load: Trace) -> None:

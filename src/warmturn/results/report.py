@@ -1,13 +1,13 @@
 """One HTML file that compares runs, and needs no network to open."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
 
 import jinja2
 
 from warmturn.errors import WarmturnError
-from warmturn.results.charts import colour, sections
+from warmturn.results.charts import Chart, colour, sections
 from warmturn.results.files import Run
 from warmturn.results.table import comparison
 
@@ -15,6 +15,22 @@ MAX_ERROR_KINDS = 5  # Listed for each run.
 
 
 def render(runs: Sequence[Run]) -> str:
+    names, figures = [run.name for run in runs], comparison([run.summary for run in runs])
+    title, charts = ", ".join(names), sections(runs)
+    return page(title, names, figures, _notices(runs), charts, _settings(runs), coloured=True)
+
+
+def page(
+    title: str,
+    columns: Sequence[str],
+    figures: Mapping[str, Sequence[str]],
+    notices: Sequence[str],
+    charts: Mapping[str, Sequence[Chart]],
+    settings: Mapping[str, Sequence[str]] | None = None,
+    *,
+    coloured: bool = False,
+) -> str:
+    """`coloured` marks each column with the colour that it has in the charts."""
     try:
         from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
     except ImportError:
@@ -22,12 +38,13 @@ def render(runs: Sequence[Run]) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     template = files(__package__).joinpath("report.html").read_text(encoding="utf-8")
     return environment.from_string(template).render(
-        runs=runs,
-        colour=colour,
-        figures=comparison([run.summary for run in runs]),
-        settings=_settings(runs),
-        notices=_notices(runs),
-        sections=sections(runs),
+        title=title,
+        columns=columns,
+        colour=colour if coloured else None,
+        figures=figures,
+        settings=settings,
+        notices=notices,
+        sections=charts,
         plotly=get_plotlyjs(),
     )
 

@@ -1,4 +1,4 @@
-"""The closed-loop workload of serving benchmarks: requests of given lengths that share nothing."""
+"""The workload of serving benchmarks: requests of given lengths that share nothing."""
 
 import math
 import random
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from warmturn.errors import InputError
 from warmturn.workload.driver import Pacing
 from warmturn.workload.synth import MAX_REQUESTS
-from warmturn.workload.trace import MAX_LENGTH, Trace, TraceRequest
+from warmturn.workload.trace import MAX_LENGTH, MAX_SECONDS, Trace, TraceRequest
 
 ROUNDS = 10  # Requests for each client, unless told otherwise.
 
@@ -53,3 +53,12 @@ class ClosedLoop:
             for number, (prompt, reply) in enumerate(self.lengths())
         ]
         return Trace(requests, f"{self.input_len} in, {self.output_len} out", "synthetic")
+
+    def arriving(self, rate: float) -> Trace:
+        """The same requests in an open loop: they come at random, so many a second."""
+        trace, pause, now = self.trace(), random.Random(f"{self.seed} arrivals").expovariate, 0.0
+        for request in trace.requests[1:]:
+            request.timestamp_s = now = now + pause(rate)
+        if now > MAX_SECONDS:
+            raise InputError(f"At --rate {rate} the run lasts over {MAX_SECONDS:g} s. Raise it.")
+        return trace

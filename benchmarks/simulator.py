@@ -1,0 +1,86 @@
+"""How fast the simulator runs a real trace, and how that grows with requests and workers.
+
+    python benchmarks/simulator.py conversation_trace.jsonl.gz llama-3.1-8b.json
+
+The arguments are Mooncake's conversation trace and a model's config.json. Times are those of one
+core, from the trace in memory to the summary.
+"""
+
+import argparse
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from warmturn.cluster.file import Cluster, Pool
+from warmturn.routing import RoutingSettings
+from warmturn.sim.setup import Lengths, prepare
+from warmturn.sim.simulation import Simulation
+from warmturn.workload.driver import Pacing
+from warmturn.workload.readers import ReadOptions, read_trace
+from warmturn.workload.trace import Trace
+
+CASES = ("whole", "split", "many", "stepping")
+
+
+def cluster_of(model: str, mechanism: str = "pd-colo", **counts: int) -> Cluster:
+    pools = [
+        Pool(role=role, count=count, hardware="h100_sxm", engine="vllm")
+        for role, count in counts.items()
+    ]
+    return Cluster(model=model, routing=RoutingSettings(mechanism=mechanism), pools=tuple(pools))
+
+
+def first(trace: Trace, count: int) -> Trace:
+    return replace(trace, requests=trace.requests[:count])
+
+
+def timed(
+    label: str, cluster: Cluster, trace: Trace, time_scale: float = 1.0, skip: bool = True
+) -> tuple[float, bytes]:
+    """The seconds that it took, and all that it wrote."""
+    began, cpu = time.perf_counter(), time.process_time()
+    setup = prepare(cluster, Lengths.of(trace.requests))
+    simulation = Simulation(setup, trace, Pacing(time_scale=time_scale), skip=skip)
+    summary = simulation.run()
+    wall, cpu = time.perf_counter() - began, time.process_time() - cpu
+    assert summary.completed == len(trace.requests)
+    steps = sum(replica.steps for replica in simulation.replicas)
+    print(
+        f"{label:<34}{summary.completed:>7,} requests {summary.duration_s:>7,.0f} s simulated "
+        f"{steps:>11,} steps {wall:>6.1f} s ({cpu:.1f} s of CPU)",
+        flush=True,
+    )
+    return cpu, msgspec.json.encode([simulation.records, summary])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trace", type=Path)
+    parser.add_argument("model")
+    parser.add_argument("--requests", type=int, help="Take only so many of the trace.")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
+    arguments = parser.parse_args()
+    model, trace = arguments.model, read_trace(arguments.trace, ReadOptions())
+    trace = first(trace, arguments.requests or len(trace.requests))
+    sixteen, count = cluster_of(model, both=16), len(trace.requests)
+    if "whole" in arguments.cases:
+        whole, _ = timed("16 workers", sixteen, trace)
+        tenth, _ = timed("16 workers, the first tenth", sixteen, first(trace, count // 10))
+        print(f"Ten times the requests took {whole / tenth:.1f} times as long.")
+    if "split" in arguments.cases:
+        split = cluster_of(model, "kvcache-centric", prefill=8, decode=8)
+        timed("8 prefill and 8 decode workers", split, trace)
+    if "many" in arguments.cases:
+        timed("1,000 workers, 62.5 times the pace", cluster_of(model, both=1000), trace, 1000 / 16)
+    if "stepping" in arguments.cases:
+        start = first(trace, count // 30)
+        _, skipped = timed("16 workers, the start", sixteen, start)
+        _, stepped = timed("The same, step by step", sixteen, start, skip=False)
+        assert skipped == stepped, "Skipping steps changed the results."
+        print("Their rows and summaries are equal, byte for byte.")
+
+
+if __name__ == "__main__":
+    main()

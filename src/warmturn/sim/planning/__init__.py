@@ -1,0 +1,1 @@
+"""Finds the cheapest cluster that meets latency targets, by simulating candidates."""

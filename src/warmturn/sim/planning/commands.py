@@ -1,0 +1,92 @@
+"""The commands that start a set-up's workers with another engine."""
+
+import json
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from warmturn.sim.costs.hardware import find_gpu
+from warmturn.sim.costs.layout import USUAL_UTILIZATION
+from warmturn.sim.planning.families import Kind
+from warmturn.sim.planning.problem import Problem
+from warmturn.sim.planning.trials import Trial
+
+_NIXL = json.dumps({"kv_connector": "NixlConnector", "kv_role": "kv_both"})
+
+Flags = dict[str, object]
+"""True is a flag with no value. False and None leave the flag out."""
+
+
+def commands(problem: Problem, trial: Trial) -> Iterator[str]:
+    """Lines of a shell script. warmturn's own workers need none, as `up` starts them."""
+    family = trial.family
+    for kind, role, count in zip(family.kinds, family.roles, trial.counts, strict=True):
+        if (engine := kind.pool.engine) not in _PROGRAMS:
+            continue
+        program, flags_of = _PROGRAMS[engine]
+        flags = flags_of(kind, role)
+        yield f"# {count} {'' if role == 'both' else role + ' '}x {kind.label}"
+        if not kind.offer.profile:
+            if (nodes := -(-kind.units // find_gpu(kind.offer.name).gpus_per_node)) > 1:
+                yield f"# Each spans {nodes} nodes: add the engine's flags that join them."
+            if problem.weight_dtype != "bf16" and "quantization_config" not in problem.config:
+                if problem.weight_dtype == "fp8":
+                    flags["quantization"] = "fp8"
+                else:
+                    yield f"# Name a checkpoint that is stored in {problem.weight_dtype}."
+        words = [*program, _weights(problem.model)]
+        for name, value in flags.items():
+            if value:
+                words += [f"--{name}"] if value is True else [f"--{name}", str(value)]
+        yield shlex.join(words)
+
+
+def _weights(model: str) -> str:
+    path = Path(model)
+    if path.suffix != ".json":
+        return model
+    return str(path.parent) if path.name == "config.json" else "MODEL"
+
+
+def _vllm(kind: Kind, role: str) -> Flags:
+    sizes, options = kind.sizes, kind.pool.options
+    return {
+        "tensor-parallel-size": not kind.offer.profile and sizes["tp"],
+        "data-parallel-size": sizes["dp"] > 1 and sizes["dp"],
+        "pipeline-parallel-size": sizes["pp"] > 1 and sizes["pp"],
+        "enable-expert-parallel": sizes["ep"] > 1,
+        "max-num-seqs": kind.seats,
+        "max-num-batched-tokens": kind.budget,
+        "max-model-len": options.get("max_model_len"),
+        "gpu-memory-utilization": options.get("gpu_memory_utilization"),
+        "kv-cache-dtype": kind.pool.kv_cache_dtype == "fp8" and "fp8",
+        "enable-prompt-tokens-details": True,
+        "kv-transfer-config": role != "both" and _NIXL,
+    }
+
+
+def _sglang(kind: Kind, role: str) -> Flags:
+    """Its tensor-parallel size and its batch limits count all the copies of attention."""
+    sizes, options, copies = kind.sizes, kind.pool.options, kind.sizes["dp"]
+    share = options.get("gpu_memory_utilization")
+    return {
+        "tp-size": not kind.offer.profile and sizes["tp"] * copies,
+        "dp-size": copies > 1 and copies,
+        "enable-dp-attention": copies > 1,
+        "ep-size": sizes["ep"] > 1 and sizes["ep"],
+        "pp-size": sizes["pp"] > 1 and sizes["pp"],
+        "disable-overlap-schedule": sizes["pp"] > 1,
+        "max-running-requests": kind.seats * copies,
+        "chunked-prefill-size": kind.budget * copies,
+        "context-length": options.get("max_model_len"),
+        "mem-fraction-static": share != USUAL_UTILIZATION and share,
+        "kv-cache-dtype": kind.pool.kv_cache_dtype == "fp8" and "fp8_e4m3",
+        "enable-cache-report": True,
+        "disaggregation-mode": role != "both" and role,
+    }
+
+
+_PROGRAMS = {
+    "vllm": (["vllm", "serve"], _vllm),
+    "sglang": (["python", "-m", "sglang.launch_server", "--model-path"], _sglang),
+}

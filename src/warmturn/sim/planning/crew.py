@@ -1,0 +1,72 @@
+"""Runs tasks on several cores. The results do not depend on how many."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
+
+from warmturn.errors import WarmturnError
+from warmturn.sim.planning.problem import Load, Problem
+from warmturn.sim.planning.sizing import Task, size
+from warmturn.sim.planning.trials import Trial
+
+Progress = Callable[[str, int, int], object]
+"""Hears a stage's name, and how many of how many tasks are done."""
+
+_given: list[tuple[Problem, Load]] = []  # In a child: the problem and its sample.
+
+
+class Crew:
+    def __init__(self, problem: Problem, sample: Load, jobs: int, progress: Progress) -> None:
+        self._given, self._progress = (problem, sample), progress
+        self._pool = None
+        if jobs > 1:
+            context = multiprocessing.get_context("spawn")
+            self._pool = ProcessPoolExecutor(jobs, context, _begin, self._given)
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def run(self, stage: str, tasks: Sequence[Task], whole: bool) -> list[Trial]:
+        """On the whole load, or on its sample."""
+        if tasks:
+            self._progress(stage, 0, len(tasks))
+        if self._pool is None:
+            trials = []
+            for done, task in enumerate(tasks, 1):
+                trials += _size(*self._given, task, whole)
+                self._progress(stage, done, len(tasks))
+            return trials
+        try:
+            futures = [self._pool.submit(_size_in_child, task, whole) for task in tasks]
+            for done, future in enumerate(as_completed(futures), 1):
+                future.result()
+                self._progress(stage, done, len(tasks))
+        except BrokenExecutor:
+            raise WarmturnError(
+                "A process of the search was killed, perhaps for memory. Lower --jobs."
+            ) from None
+        return [trial for future in futures for trial in future.result()]
+
+
+def _size(problem: Problem, sample: Load, task: Task, whole: bool) -> list[Trial]:
+    return size(problem, problem.load if whole else sample, task)
+
+
+def _size_in_child(task: Task, whole: bool) -> list[Trial]:
+    return _size(*_given[0], task, whole)
+
+
+def _begin(problem: Problem, sample: Load) -> None:
+    _given.append((problem, sample))
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

@@ -1,0 +1,60 @@
+"""What each engine can run behind warmturn's router."""
+
+from collections.abc import Iterator
+
+from warmturn.errors import ConfigError
+from warmturn.models.registry import FAMILIES
+from warmturn.routing import RoutingSettings
+from warmturn.routing.settings import Mechanism, Policy
+from warmturn.sim.costs.hardware import find_gpu
+from warmturn.sim.planning.families import Kind
+from warmturn.sim.planning.problem import Problem
+
+HAND_OVERS: dict[str, tuple[Mechanism, ...]] = {
+    "warmturn": ("pd-disaggregation", "kvcache-centric"),
+    "vllm": ("pd-disaggregation", "kvcache-centric"),
+    "sglang": ("pd-disaggregation",),
+}
+EXPERT_PARALLEL = ("vllm", "sglang", "trtllm")
+DATA_PARALLEL = ("vllm", "sglang")
+
+
+def check_model(problem: Problem) -> None:
+    """Of the engine that GPUs are to run. Only warmturn's own list of models is known."""
+    if problem.engine != "warmturn":
+        return
+    family = str(problem.config.get("model_type"))
+    if family.removesuffix("_text") not in FAMILIES:
+        raise ConfigError(f"warmturn does not run {family!r:.40} models. Choose another --engine.")
+    if (problem.weight_dtype, problem.kv_cache_dtype) != ("bf16", "auto"):
+        raise ConfigError(
+            "On GPUs, warmturn has neither quantised weights nor an fp8 cache. Choose another "
+            "--engine, or --weight-dtype bf16 and --kv-cache-dtype auto."
+        )
+
+
+def left_out(engine: str, has_experts: bool) -> Iterator[str]:
+    if engine not in HAND_OVERS:
+        yield f"Prefill and decode workers: the router cannot hand over KV with {engine}."
+    elif "kvcache-centric" not in HAND_OVERS[engine]:
+        yield f"kvcache-centric: a stock {engine} decode worker cannot prefill."
+    if has_experts and engine not in DATA_PARALLEL:
+        experts = "" if engine in EXPERT_PARALLEL else " and expert parallelism"
+        yield f"Data-parallel attention{experts}: {engine} has no flag for it."
+
+
+def routing(engine: str, mechanism: Mechanism, policy: Policy) -> RoutingSettings:
+    """Only warmturn's workers can pull a prefix from a peer."""
+    pull = None if engine == "warmturn" else False
+    return RoutingSettings(mechanism=mechanism, policy=policy, pull=pull)
+
+
+def can_hand_over(prefill: Kind, decode: Kind) -> bool:
+    engine, first, second = prefill.pool.engine, prefill.sizes, decode.sizes
+    if engine not in HAND_OVERS:
+        return False
+    if engine == "warmturn" or prefill.offer.profile or decode.offer.profile:
+        return prefill.offer is decode.offer and first == second
+    families = {find_gpu(kind.offer.name).family for kind in (prefill, decode)}
+    can_slice = engine == "sglang" or second["tp"] % first["tp"] == 0
+    return len(families) == 1 and first["pp"] == second["pp"] == 1 and can_slice

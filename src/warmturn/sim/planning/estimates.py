@@ -1,0 +1,103 @@
+"""What a kind of worker can carry, from a few prices of steps. It only says where to look."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from warmturn.sim.costs.work import Work
+from warmturn.sim.planning.families import Kind
+from warmturn.sim.planning.problem import Load, Targets
+from warmturn.sim.pools import PoolPlan
+from warmturn.workload.sharing import Sharing
+
+_BATCHES = [int(2 ** (half / 2)) for half in (0, *range(2, 25))]
+_LEAST_RATE = 1e-9
+
+
+@dataclass(frozen=True)
+class Demand:
+    """Means over the requests, if the caches forgot nothing."""
+
+    rate: float
+    new: float  # Prompt tokens to compute,
+    position: float  # and where they lie.
+    long: tuple[int, int]  # The same two of the longest prompt that must be in time.
+    output: float
+    context: float  # Of an output token.
+    reuses: bool
+
+    @classmethod
+    def of(cls, load: Load, targets: Targets) -> "Demand":
+        requests, sharing = load.trace.requests, Sharing.of(load.trace.requests)
+        new, output = np.maximum(sharing.input - sharing.shared, 1), np.maximum(sharing.output, 1)
+        positions = sharing.shared + new / 2
+        long = np.argsort(new)[math.ceil(targets.attainment * len(new)) - 1]
+        if clients := load.pacing.slots:
+            rate = clients / targets.latency_s(output.mean())
+        else:
+            seconds = (requests[-1].timestamp_s - requests[0].timestamp_s) / load.pacing.time_scale
+            rate = len(requests) / max(seconds, targets.ttft_s)
+        return cls(
+            rate=rate,
+            new=float(new.mean()),
+            position=float(np.average(positions, weights=new)),
+            long=(int(new[long]), int(positions[long])),
+            output=float(output.mean()),
+            context=float(np.average(sharing.input + output / 2, weights=output)),
+            reuses=bool(sharing.shared.any()),
+        )
+
+
+@dataclass(frozen=True)
+class Estimate:
+    kind: Kind
+    workers: dict[str, float]  # That the load needs, for each role.
+    alone: dict[str, float]  # The latency of a request on an idle worker, over its target.
+    batch: int  # The largest that decodes in time.
+
+    @classmethod
+    def of(cls, kind: Kind, plan: PoolPlan, demand: Demand, targets: Targets) -> "Estimate":
+        copies, budget = plan.copies, kind.budget
+        full = _prompt_stages(plan, budget, int(demand.position), copies)
+        prompt_s = max(full) * demand.new / budget / copies
+        first_s = plan.cost.delays.request_s + sum(_prompt_stages(plan, *demand.long, 1))
+        slack = max(targets.ttft_s - first_s, targets.ttft_s / 20)
+        prefill = slack / (slack + prompt_s * copies) / prompt_s  # The rest goes to queueing.
+        both = decode = _LEAST_RATE
+        batch = 1
+        for size in _BATCHES:
+            step_s = _decode_s(plan, size, demand.context)
+            full_up = size * demand.context > plan.kv_cache_tokens
+            if size > 1 and (step_s > targets.tpot_s or full_up):
+                break
+            batch, reply_s = size, demand.output * step_s / min(size, kind.seats) / copies
+            spare = max(1 - step_s / targets.tpot_s, 0.05)
+            decode = max(decode, 1 / reply_s)
+            both = max(both, min(1 / (prompt_s + reply_s), spare / prompt_s, prefill))
+        rates = {"both": both, "prefill": prefill, "decode": decode}
+        ttft, tpot = first_s / targets.ttft_s, _decode_s(plan, 1, demand.context) / targets.tpot_s
+        alone = {"both": max(ttft, tpot), "prefill": ttft, "decode": tpot}
+        return cls(kind, {role: demand.rate / rate for role, rate in rates.items()}, alone, batch)
+
+    def count(self, role: str) -> int:
+        return math.ceil(self.workers[role])
+
+    def rank(self, role: str) -> tuple[float, float, float]:
+        """Lower is more promising."""
+        price = self.kind.price
+        return max(self.alone[role], 1), self.count(role) * price, self.workers[role] * price
+
+
+def _prompt_stages(plan: PoolPlan, tokens: int, position: int, copies: int) -> list[float]:
+    window = min(position, plan.window)
+    pairs = (tokens * position, tokens * window)
+    work = Work(tokens, 1, 1, tokens, position, window, *pairs, tokens * copies)
+    return [max(float(seconds), 1e-9) for seconds in plan.cost.price(work).stages]
+
+
+def _decode_s(plan: PoolPlan, batch: int, context: float) -> float:
+    rows = math.ceil(batch / plan.stages)
+    contexts = (rows * context, rows * min(context, plan.window))
+    work = Work(rows, rows, rows, 0, *contexts, 0, 0, rows * plan.copies)
+    return max(float(sum(plan.cost.price(work).stages)), 1e-9)

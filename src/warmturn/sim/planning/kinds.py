@@ -1,0 +1,108 @@
+"""Every kind of worker that an offer allows, and that can hold the model and the requests."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import cast, get_args
+
+from warmturn.cluster.file import Engine, Pool
+from warmturn.errors import ConfigError
+from warmturn.routing import RoutingSettings
+from warmturn.sim.costs.hardware import find_gpu
+from warmturn.sim.planning import engines
+from warmturn.sim.planning.families import Family, Kind
+from warmturn.sim.planning.problem import Offer, Problem
+from warmturn.sim.pools import PoolPlan
+from warmturn.sim.setup import BATCH_LIMITS, prepare
+
+MAX_WORKER_GPUS = 32
+
+_WIDTHS = (1, 2, 4, 8, 16, 32)
+_STAGES = (1, 2, 4)
+_MOST_TP = 16
+_SLOW_LINK_GB_PER_S = 100
+_OWN_LIMITS = (256, 8192)  # warmturn's defaults are made for CPUs.
+
+
+def kinds_of(offer: Offer, problem: Problem) -> list[tuple[Kind, PoolPlan]]:
+    """Raises `ConfigError` if there is none, with the numbers of the largest."""
+    found, reason = [], ""
+    for kind in [_profiled(offer)] if offer.profile else _layouts(offer, problem):
+        try:
+            found.append(_fitted(kind, problem))
+        except ConfigError as error:
+            reason = str(error).partition(": ")[2].partition(" Use a larger")[0]
+    if not found:
+        raise ConfigError(f"{offer.label}: {reason}")
+    return found
+
+
+def _profiled(offer: Offer) -> Kind:
+    profile = offer.profile
+    assert profile is not None
+    # Of any other server the router asks as little as of llama.cpp.
+    engine = cast(Engine, profile.engine if profile.engine in get_args(Engine) else "llama.cpp")
+    options = {name: value for name, value in profile.options.items() if name != "speculative"}
+    kind = Kind(offer, Pool(engine=engine, profile=offer.name, options=options))
+    return kind.limited(profile.max_num_seqs, profile.max_num_batched_tokens)
+
+
+def _layouts(offer: Offer, problem: Problem) -> Iterator[Kind]:
+    """Smallest first. A pipeline is tried where one stage would have to span a slow link."""
+    gpu, shape, engine = find_gpu(offer.name), problem.shape, problem.engine
+    for width, pp in sorted(product(_WIDTHS, _STAGES), key=lambda pair: pair[0] * pair[1]):
+        if width * pp > min(offer.stock, MAX_WORKER_GPUS) or pp > shape.layers:
+            continue
+        slow = gpu.link_gb_per_s(width * pp) < max(gpu.intra_node_gb_per_s, _SLOW_LINK_GB_PER_S)
+        if pp > 1 and not (slow and width <= gpu.gpus_per_node):
+            continue
+        spreads = shape.experts and shape.experts % width == 0 and engine in engines.EXPERT_PARALLEL
+        splits = [(width, 1)] + [(width, width)] * bool(spreads and width > 1)
+        if spreads and pp == 1 and engine in engines.DATA_PARALLEL:
+            splits += [(tp, width) for tp in _WIDTHS if tp < width]
+        for tp, ep in splits:
+            even = shape.heads % tp == 0 and max(tp, shape.kv_heads) % min(tp, shape.kv_heads) == 0
+            if even and tp <= _MOST_TP:
+                yield _on_gpus(offer, problem, tp, width // tp, ep, pp)
+
+
+def _on_gpus(offer: Offer, problem: Problem, tp: int, dp: int, ep: int, pp: int) -> Kind:
+    sizes = {"tensor_parallel_size": tp, "pipeline_parallel_size": pp}
+    own = {"backend": "torch", "device": "cuda"} if problem.engine == "warmturn" else {}
+    pool = Pool(
+        engine=problem.engine,
+        hardware=offer.name,
+        weight_dtype=problem.weight_dtype,
+        kv_cache_dtype=problem.kv_cache_dtype,
+        data_parallel_size=dp,
+        expert_parallel_size=ep,
+        options={
+            **own,
+            **{name: size for name, size in sizes.items() if size > 1},
+            "gpu_memory_utilization": problem.gpu_memory_utilization,
+        },
+    )
+    return Kind(offer, pool).limited(*BATCH_LIMITS.get(problem.engine, _OWN_LIMITS))
+
+
+def _fitted(kind: Kind, problem: Problem) -> tuple[Kind, PoolPlan]:
+    """Windows and recurrent state take room for every seat, so fewer seats may make it fit."""
+    shape, longest = problem.shape, problem.lengths.longest
+    try:
+        cluster = Family((kind,), RoutingSettings()).cluster(problem.model, (1,))
+        (plan,) = prepare(
+            cluster, problem.lengths, shape=shape, parameters=problem.parameters
+        ).pools
+        if (most := min(plan.kv_cache_tokens, plan.max_model_len or longest)) < longest:
+            raise ConfigError(
+                f"{kind.label}: Requests reach {longest:,} tokens, but {kind.label} takes {most:,}."
+            )
+    except ConfigError:
+        by_seat = shape.window_layers or shape.recurrent_layers
+        if kind.offer.profile or not by_seat or kind.seats <= 16:
+            raise
+        return _fitted(kind.limited(kind.seats // 4, kind.budget), problem)
+    # An engine may refuse to start with a cache that is smaller than the model's context.
+    room = plan.kv_cache_tokens * 9 // 10
+    if not kind.offer.profile and room < (shape.max_positions or 0):
+        kind = kind.having(max_model_len=max(longest, room // 1024 * 1024))
+    return kind, plan

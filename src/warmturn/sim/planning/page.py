@@ -1,0 +1,88 @@
+"""A plan as rows of text, and as a page with its frontier."""
+
+import html
+from collections.abc import Sequence
+
+from warmturn.results.charts import Chart, Series, colour
+from warmturn.results.report import page
+from warmturn.results.table import percent, seconds
+from warmturn.sim.planning.verdict import Choice, Plan
+
+
+def columns(plan: Plan) -> list[str]:
+    quantile = f"p{plan.targets.attainment * 100:g}"
+    return [
+        *("Workers", "Mechanism", "Policy", "Seqs/tokens", "Cost/h", "Cost/M out"),
+        *(f"TTFT {quantile}", f"TPOT {quantile}", "In time", "Verdict"),
+    ]
+
+
+def cells(choice: Choice) -> list[str]:
+    figures, each_million = choice.figures, choice.cost_per_million_output_tokens
+    limits = zip(choice.max_num_seqs, choice.max_num_batched_tokens, strict=True)
+    return [
+        choice.workers,
+        choice.mechanism,
+        choice.policy,
+        " + ".join(f"{seats}/{budget}" for seats, budget in limits),
+        f"{choice.cost_per_hour:,.2f}",
+        "n/a" if each_million is None else f"{each_million:,.3f}",
+        seconds(figures.ttft_s),
+        seconds(figures.tpot_s),
+        percent(figures.attainment),
+        choice.verdict,
+    ]
+
+
+def rows(plan: Plan) -> dict[str, list[str]]:
+    """The cheapest, plain sticky co-location, and what else lies on the frontier."""
+    listed = {str(place): choice for place, choice in enumerate(plan.cheapest, 1)}
+    if plan.sticky:
+        listed["Sticky"] = plan.sticky
+    others = [choice for choice in plan.frontier if choice not in listed.values()]
+    listed |= {f"Frontier {place}": choice for place, choice in enumerate(others, 1)}
+    return {label: cells(choice) for label, choice in listed.items()}
+
+
+def render(plan: Plan, model: str) -> str:
+    colocated = [choice for choice in plan.tried if choice.mechanism == "pd-colo"]
+    groups = {
+        "Co-located": colocated,
+        "Prefill and decode": [choice for choice in plan.tried if choice not in colocated],
+        "Plain sticky": [plan.sticky] if plan.sticky else [],
+    }
+    line = {"mode": "lines", "line": {"shape": "hv", "color": "#888"}, "hoverinfo": "skip"}
+    series = [_points("Frontier", plan.frontier) | line]
+    for number, (name, choices) in enumerate(groups.items()):
+        series.append(_points(name, choices) | {"marker": {"size": 9, "color": colour(number)}})
+    ring = {"size": 18, "symbol": "circle-open", "color": "#1d2430"}
+    series.append(_points("Cheapest that meets", plan.cheapest[:1]) | {"marker": ring})
+    target = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": 1, "y1": 1}
+    layout = {
+        "height": 460,
+        "xaxis": {"title": {"text": "cost an hour"}, "rangemode": "tozero"},
+        "yaxis": {
+            "title": {"text": "latency, as a multiple of the targets"},
+            "rangemode": "tozero",
+        },
+        "shapes": [target | {"line": {"dash": "dot", "width": 1}}],
+    }
+    targets = plan.targets
+    note = (
+        f"On or below the dotted line, {targets.attainment * 100:g}% of requests have a TTFT within "
+        f"{seconds(targets.ttft_s)} and a TPOT within {seconds(targets.tpot_s)}."
+    )
+    chart = Chart("Cost against latency", [s for s in series if s["x"]], layout, note, wide=True)
+    notices = [*plan.close_calls, *plan.warnings, *(f"Left out: {x}" for x in plan.left_out)]
+    return page(f"plan for {model}", columns(plan), rows(plan), notices, {"Frontier": [chart]})
+
+
+def _points(name: str, choices: Sequence[Choice]) -> Series:
+    return {
+        "name": name,
+        "mode": "markers",
+        "x": [choice.cost_per_hour for choice in choices],
+        "y": [choice.figures.stretch for choice in choices],
+        "text": ["<br>".join(map(html.escape, cells(choice))) for choice in choices],
+        "hoverinfo": "text",
+    }

@@ -1,0 +1,131 @@
+"""What a plan is asked: a model, a load, the targets and the hardware on offer."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from warmturn.cluster.file import Engine, WeightDtype
+from warmturn.errors import InputError
+from warmturn.sim.costs.hardware import GPUS, find_gpu
+from warmturn.sim.costs.measured import Profile, read_profile
+from warmturn.sim.costs.parameters import Parameters
+from warmturn.sim.costs.shape import Shape
+from warmturn.sim.setup import Lengths
+from warmturn.workload.driver import Pacing
+from warmturn.workload.trace import Trace
+
+USUAL_STOCK = 256
+MAX_STOCK = 10_000
+MAX_PRICE = 1e9
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A kind of GPU, or a profiled worker. Either is one unit."""
+
+    name: str
+    price: float  # Of a unit for an hour.
+    stock: int
+    profile: Profile | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Offer":
+        name, _, terms = text.rpartition("=")
+        price, limited, stock = terms.partition(":")
+        try:
+            offer = cls(name, float(price), int(stock) if limited else USUAL_STOCK)
+        except ValueError:
+            offer = None
+        if not (offer and name and 0 < offer.price <= MAX_PRICE and 0 < offer.stock <= MAX_STOCK):
+            raise InputError(
+                f"--hardware is {text!r:.80}. Write NAME=PRICE or NAME=PRICE:COUNT, as in "
+                f"h100_sxm=2.50:16, with a price over 0 and a count of 1 to {MAX_STOCK:,}."
+            )
+        if name not in GPUS and (name.endswith(".json") or Path(name).is_file()):
+            path = Path(name).absolute()
+            return replace(offer, name=str(path), profile=read_profile(path))
+        find_gpu(name)
+        return offer
+
+    @property
+    def label(self) -> str:
+        return Path(self.name).name
+
+
+@dataclass(frozen=True)
+class Targets:
+    """This share of the requests must meet both times."""
+
+    ttft_s: float
+    tpot_s: float
+    attainment: float
+
+    def latency_s(self, output_tokens: float) -> float:
+        return self.ttft_s + output_tokens * self.tpot_s
+
+
+@dataclass(frozen=True)
+class Load:
+    trace: Trace
+    pacing: Pacing
+    warm_up: int = 0  # The first so many requests run, but are not judged.
+
+    @classmethod
+    def whole(cls, trace: Trace, pacing: Pacing) -> "Load":
+        """A closed loop's clients all start at once, which they never do again."""
+        clients = pacing.slots or 0
+        return cls(trace, pacing, clients if 2 * clients <= len(trace.requests) else 0)
+
+    def sample(self, least: int, targets: Targets) -> "Load":
+        """Its busiest stretch that is long enough to settle, or all if that would be most of it."""
+        requests = self.trace.requests
+        times, inputs, outputs = np.array(
+            [(each.timestamp_s, each.input_length, each.output_length) for each in requests]
+        ).T
+        seconds = np.ptp(times) / self.pacing.time_scale
+        rate = len(requests) / max(seconds, targets.ttft_s)
+        at_once = self.pacing.slots or rate * targets.latency_s(outputs.mean())
+        count = max(least, math.ceil(4 * at_once))
+        if 2 * count > len(requests):
+            return self
+        tokens = np.concatenate([[0], (inputs + outputs).cumsum()])
+        spans = np.maximum(times[count - 1 :] - times[: len(times) - count + 1], targets.ttft_s)
+        first = int(np.argmax((tokens[count:] - tokens[:-count]) / spans))
+        stretch = replace(self.trace, requests=requests[first : first + count])
+        return Load(stretch, self.pacing, count // 4)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    model: str
+    config: Mapping[str, Any]
+    shape: Shape
+    load: Load
+    lengths: Lengths
+    targets: Targets
+    offers: tuple[Offer, ...]
+    engine: Engine  # On GPUs. A profile names its own.
+    weight_dtype: WeightDtype
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    gpu_memory_utilization: float = 0.9
+    parameters: Parameters | None = None
+    seed: int = 0
+
+
+def stored_dtype(config: Mapping[str, Any]) -> WeightDtype:
+    """The format of a checkpoint's weights."""
+    stored = config.get("quantization_config")
+    if not isinstance(stored, dict):
+        return "bf16"
+    method = str(stored.get("quant_algo") or stored.get("quant_method")).lower()
+    if method in ("awq", "gptq") and stored.get("bits", 4) == 4:
+        return "int4"
+    if method in ("mxfp4", "nvfp4"):
+        return "fp4"
+    if method == "fp8":
+        return "fp8"
+    raise InputError(f"The model is quantised by {method!r:.40}. Name its --weight-dtype.")

@@ -1,0 +1,194 @@
+"""The search: estimates pick layouts, a sample of the load tunes them, and all of it decides."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import product
+
+from warmturn.errors import ConfigError
+from warmturn.routing import RoutingSettings
+from warmturn.routing.settings import Policy
+from warmturn.sim.planning import engines
+from warmturn.sim.planning.crew import Crew, Progress
+from warmturn.sim.planning.estimates import Demand, Estimate
+from warmturn.sim.planning.families import Family, Kind
+from warmturn.sim.planning.kinds import kinds_of
+from warmturn.sim.planning.problem import Problem
+from warmturn.sim.planning.sizing import Task
+from warmturn.sim.planning.trials import Trial
+
+PLAIN_STICKY = RoutingSettings(mechanism="pd-colo", policy="sticky", pull=False)
+
+_REACH = 1.5  # A split that costs more than this times the best so far is of no interest.
+_TUNING_ROUNDS = 3
+_BUDGETS = range(64, 32_768 + 1)
+
+
+@dataclass(frozen=True)
+class Findings:
+    trials: list[Trial]  # Those on the whole load, best first.
+    simulations: int
+    left_out: list[str]
+
+
+def best_of_each_layout(trials: Iterable[Trial]) -> list[Trial]:
+    best: dict[tuple[str, ...], Trial] = {}
+    for trial in sorted(trials, key=lambda trial: trial.rank):
+        best.setdefault(trial.family.layout, trial)
+    return list(best.values())
+
+
+class Search:
+    def __init__(self, problem: Problem, breadth: int, sample: int) -> None:
+        """`breadth` is how many layouts go on at each stage. Raises if nothing on offer fits."""
+        self._problem, self._breadth = problem, breadth
+        self._sample = problem.load.sample(sample, problem.targets)
+        self._demand = Demand.of(self._sample, problem.targets)
+        self._estimates: list[Estimate] = []
+        self._left_out: list[str] = []
+        self._tried: list[Family] = []
+        self._simulations = 0
+        if not all(offer.profile for offer in problem.offers):
+            engines.check_model(problem)
+        for offer in problem.offers:
+            try:
+                self._estimates += [
+                    Estimate.of(kind, plan, self._demand, problem.targets)
+                    for kind, plan in kinds_of(offer, problem)
+                ]
+            except ConfigError as error:
+                self._left_out.append(str(error))
+        if not self._estimates:
+            raise ConfigError(
+                f"Nothing on offer can run this. {' '.join(self._left_out)} "
+                "Offer more or larger hardware, or use a smaller --weight-dtype."
+            )
+        for engine in dict.fromkeys(each.kind.pool.engine for each in self._estimates):
+            self._left_out += engines.left_out(engine, problem.shape.experts > 0)
+
+    def run(self, jobs: int, progress: Progress) -> Findings:
+        with closing(Crew(self._problem, self._sample, jobs, progress)) as crew:
+
+            def stage(name: str, tasks: Iterable[Task], whole: bool = False) -> list[Trial]:
+                listed = list(tasks)
+                self._tried += [task.family for task in listed]
+                found = crew.run(name, listed, whole)
+                self._simulations += len(found)
+                return found
+
+            trials = stage("Co-located layouts", self._colocated())
+            ceiling = _REACH * min((t.cost for t in trials if t.meets), default=math.inf)
+            others = [*self._sticky(trials), *self._split(ceiling)]
+            trials += stage("Sticky routing, and prefill/decode splits", others)
+            leaders = self._leaders(trials)
+            for number in range(1, _TUNING_ROUNDS + 1):
+                tasks = [task for leader in leaders for task in self._tuned(leader)]
+                trials += stage(f"Routing and batch limits, round {number}", tasks)
+                leaders = [each for each in self._leaders(trials) if _gained(each, leaders)]
+            if self._sample is not self._problem.load:
+                trials = stage("The finalists on the whole load", self._finalists(trials), True)
+            trials += stage("The frontier", self._roomier(trials), True)
+        trials.sort(key=lambda trial: trial.rank)
+        return Findings(trials, self._simulations, self._left_out)
+
+    def _colocated(self) -> Iterator[Task]:
+        ranked = sorted(self._estimates, key=lambda each: each.rank("both"))
+        for offer in self._problem.offers:
+            for each in [each for each in ranked if each.kind.offer is offer][: self._breadth]:
+                routing = engines.routing(each.kind.pool.engine, "pd-colo", "kv-aware")
+                yield Task(Family((each.kind,), routing), (each.count("both"),))
+
+    def _sticky(self, trials: Sequence[Trial]) -> Iterator[Task]:
+        for place, trial in enumerate(best_of_each_layout(trials)[:2]):
+            family = replace(trial.family, routing=PLAIN_STICKY)
+            yield Task(family, trial.counts, must_measure=place == 0)
+
+    def _split(self, ceiling: float) -> Iterator[Task]:
+        def rank(pair: tuple[Estimate, Estimate]) -> list[float]:
+            ranks = (pair[0].rank("prefill"), pair[1].rank("decode"))
+            return [first + second for first, second in zip(*ranks, strict=True)]
+
+        tasks = []
+        for prefill, decode in sorted(product(self._estimates, repeat=2), key=rank):
+            if engines.can_hand_over(prefill.kind, decode.kind):
+                routing = engines.routing(prefill.kind.pool.engine, "pd-disaggregation", "kv-aware")
+                family = Family((prefill.kind, decode.kind), routing)
+                if family.in_stock((1, 1)) and family.cost((1, 1)) <= ceiling:
+                    start = (prefill.count("prefill"), decode.count("decode"))
+                    tasks.append(Task(family, start, ceiling))
+        for task in tasks[: self._breadth]:
+            yield task
+            engine = task.family.kinds[0].pool.engine
+            if self._demand.reuses and "kvcache-centric" in engines.HAND_OVERS[engine]:
+                routing = engines.routing(engine, "kvcache-centric", "kv-aware")
+                yield replace(task, family=replace(task.family, routing=routing))
+
+    def _leaders(self, trials: Sequence[Trial]) -> list[Trial]:
+        """The best co-located layouts, and the best split."""
+        best = best_of_each_layout(trials)
+        colocated = [trial for trial in best if len(trial.counts) == 1]
+        split = [trial for trial in best if len(trial.counts) == 2]
+        return colocated[: (self._breadth + 1) // 2] + split[:1]
+
+    def _tuned(self, trial: Trial) -> Iterator[Task]:
+        for family in self._neighbours(trial):
+            if family not in self._tried:
+                self._tried.append(family)
+                yield Task(family, trial.counts, trial.cost)
+
+    def _neighbours(self, trial: Trial) -> Iterator[Family]:
+        """Each differs in one choice."""
+        family = trial.family
+        first, last = family.kinds[0], family.kinds[-1]
+        policies: list[Policy] = ["kv-aware", "least-loaded"]
+        for policy in policies if max(trial.counts) > 1 else []:
+            routing = engines.routing(first.pool.engine, family.routing.mechanism, policy)
+            yield replace(family, routing=routing)
+        for budget in (first.budget // 4, first.budget * 2):
+            if budget in _BUDGETS:
+                yield replace(family, kinds=(first.limited(first.seats, budget), *family.kinds[1:]))
+        seats = 1 << (self._estimate(last).batch - 1).bit_length()
+        yield replace(family, kinds=(*family.kinds[:-1], last.limited(seats, last.budget)))
+
+    def _estimate(self, kind: Kind) -> Estimate:
+        alike = (each for each in self._estimates if each.kind.offer.name == kind.offer.name)
+        return next(each for each in alike if each.kind.sizes == kind.sizes)
+
+    def _finalists(self, trials: Sequence[Trial]) -> Iterator[Task]:
+        sticky = [trial for trial in trials if trial.family.routing == PLAIN_STICKY]
+        chosen = best_of_each_layout(sticky)[:1]
+        best = best_of_each_layout(trials)
+        for trial in best[: self._breadth]:
+            if trial not in chosen and (trial.meets or not best[0].meets):
+                chosen.append(trial)
+        for place, trial in enumerate(chosen):
+            yield Task(trial.family, trial.counts, must_measure=place == 0)
+
+    def _roomier(self, trials: Sequence[Trial]) -> Iterator[Task]:
+        """What more money buys: more of the best set-up, or the layout that is quickest alone."""
+        best = min(trials, key=lambda trial: trial.rank)
+        if not best.meets:
+            return
+        wanted = [
+            (best.family, tuple(math.ceil(count * growth) for count in best.counts))
+            for growth in (1.25, 2)
+        ]
+        affordable = [each for each in self._estimates if each.kind.price <= 2 * best.cost]
+        kind = min(affordable, key=lambda each: each.alone["both"]).kind
+        family = Family((kind,), engines.routing(kind.pool.engine, "pd-colo", "kv-aware"))
+        count = min(int(2 * best.cost / kind.price + 1e-9), kind.offer.stock // kind.units)
+        known = [(trial.family, trial.counts) for trial in trials]
+        for each in [*wanted, (family, (count,))]:
+            if each not in known and each[0].in_stock(each[1]):
+                known.append(each)
+                yield Task(*each, only_start=True)
+
+
+def _gained(trial: Trial, before: Sequence[Trial]) -> bool:
+    """Whether its layout has become cheaper, or has come clearly nearer to the targets."""
+    return any(
+        trial.cost < old.cost if old.meets else trial.stretch < 0.9 * old.stretch
+        for old in before
+        if old.family.layout == trial.family.layout
+    )

@@ -1,0 +1,125 @@
+"""What the search found, as it is printed."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+import msgspec
+
+from warmturn.sim.planning.problem import Problem, Targets
+from warmturn.sim.planning.search import PLAIN_STICKY, Findings, best_of_each_layout
+from warmturn.sim.planning.trials import Figures, Trial
+
+VERSION = 1
+LEAST_DOUBT = 0.05  # No cost model is trusted to part two set-ups that are closer than this.
+
+
+class Choice(msgspec.Struct, kw_only=True):
+    workers: str
+    mechanism: str
+    policy: str
+    max_num_seqs: list[int]  # These two have one entry for each pool.
+    max_num_batched_tokens: list[int]
+    cost_per_hour: float
+    cost_per_million_output_tokens: float | None
+    verdict: Literal["meets", "barely meets", "barely misses", "misses"]
+    figures: Figures
+
+    @classmethod
+    def of(cls, trial: Trial) -> "Choice":
+        family, figures = trial.family, trial.figures
+        assert figures is not None
+        (low, high), rate = figures.stretch_range, figures.output_tokens_per_s
+        return cls(
+            workers=family.describe(trial.counts),
+            mechanism=family.routing.mechanism,
+            policy=family.routing.policy,
+            max_num_seqs=[kind.seats for kind in family.kinds],
+            max_num_batched_tokens=[kind.budget for kind in family.kinds],
+            cost_per_hour=trial.cost,
+            cost_per_million_output_tokens=trial.cost / (rate * 3600e-6) if rate else None,
+            verdict=("meets" if high <= 1 else "barely meets")
+            if trial.meets
+            else ("barely misses" if low <= 1 else "misses"),
+            figures=figures,
+        )
+
+
+class Plan(msgspec.Struct, kw_only=True):
+    version: int = VERSION
+    targets: Targets
+    requests: int
+    cheapest: list[Choice]  # The best of each layout that meets the targets.
+    sticky: Choice | None  # The best with plain sticky co-location, whether or not it meets them.
+    frontier: list[Choice]  # Nothing that was tried is both cheaper and quicker than these.
+    tried: list[Choice]  # All that ran the whole load to its end.
+    close_calls: list[str]
+    left_out: list[str]
+    warnings: list[str]
+    simulations: int
+    commands: list[str] = []
+
+
+def verdict(findings: Findings, problem: Problem, top: int) -> Plan:
+    trials = [trial for trial in findings.trials if trial.figures]
+    tried = list(map(Choice.of, trials))
+    cheapest = [Choice.of(trial) for trial in best_of_each_layout(trials) if trial.meets]
+    sticky = next((Choice.of(t) for t in trials if t.family.routing == PLAIN_STICKY), None)
+    return Plan(
+        targets=problem.targets,
+        requests=len(problem.load.trace.requests),
+        cheapest=cheapest[:top],
+        sticky=sticky,
+        frontier=_frontier(tried),
+        tried=tried,
+        close_calls=list(_close_calls(cheapest[:top], sticky, tried)),
+        left_out=findings.left_out,
+        warnings=list(trials[0].warnings) if trials else [],
+        simulations=findings.simulations,
+    )
+
+
+def _frontier(tried: Sequence[Choice]) -> list[Choice]:
+    frontier: list[Choice] = []
+    for choice in sorted(tried, key=lambda each: (each.cost_per_hour, each.figures.stretch)):
+        if not frontier or choice.figures.stretch < frontier[-1].figures.stretch:
+            frontier.append(choice)
+    return frontier
+
+
+def too_close(best: Choice, other: Choice) -> bool:
+    """By cost, or at one cost by latency."""
+    reach = 1 + max(best.figures.doubt, other.figures.doubt, LEAST_DOUBT)
+    if other.cost_per_hour == best.cost_per_hour:
+        return other.figures.stretch <= best.figures.stretch * reach
+    return other.cost_per_hour <= best.cost_per_hour * reach
+
+
+def _close_calls(
+    cheapest: Sequence[Choice], sticky: Choice | None, tried: Sequence[Choice]
+) -> Iterator[str]:
+    if not cheapest:
+        return
+    best = cheapest[0]
+    for place, other in enumerate(cheapest[1:], 2):
+        if too_close(best, other):
+            yield f"1 and {place} are too close to call: they differ by less than the model's error."
+    if sticky and sticky not in cheapest and sticky.figures.stretch <= 1:
+        if too_close(best, sticky):
+            yield "1 and plain sticky co-location are too close to call, and sticky is simpler."
+    if best.verdict == "barely meets":
+        sure = next((each for each in tried if each.verdict == "meets"), None)
+        remedy = (
+            f"The cheapest with room for that is {_named(sure)}."
+            if sure
+            else "None that was tried has room for that."
+        )
+        yield f"1 would miss the targets at the slow end of the model's error range. {remedy}"
+    near = [
+        c for c in tried if c.verdict == "barely misses" and c.cost_per_hour < best.cost_per_hour
+    ]
+    if near:
+        yield f"{_named(near[0])} misses the targets by less than the model's error."
+
+
+def _named(choice: Choice) -> str:
+    return f"{choice.workers} ({choice.policy}, {choice.cost_per_hour:,.2f} an hour)"
