@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from warmturn.errors import InputError, WarmturnError
+from warmturn.release import release
 
 if TYPE_CHECKING:
     from cyclopts import App
@@ -23,6 +24,7 @@ COMMANDS = {
     "launch": ("launch:launch", "Run Codex, Claude Code or OpenCode against a local model."),
     "route": ("route:route", "Put many workers behind one address, routing by their caches."),
     "up": ("up:up", "Start the workers and the router of a cluster file, and keep them running."),
+    "snapshot": ("snapshot:app", "Keep a started engine with its warm cache, and bring it back."),
     "trace": ("trace:app", "Measure, convert and make request traces."),
     "replay": ("replay:replay", "Send a trace to a server, and measure each request."),
     "simulate": ("simulate:simulate", "Run a workload on a simulated cluster."),
@@ -90,21 +92,12 @@ def build_app() -> "App":
     app = App(
         name="warmturn",
         help=SUMMARY,
-        version=_version,
+        version=release,
         default_parameter=Parameter(negative_iterable=()),
     )
     for name, (target, summary) in COMMANDS.items():
         app.command(f"warmturn.cli.{target}", name=name, help=summary)
     return app
-
-
-def _version() -> str:
-    from importlib.metadata import PackageNotFoundError, version
-
-    try:
-        return version("warmturn")
-    except PackageNotFoundError:
-        return "unknown (not installed)"
 
 
 def _fail(error: object, code: int) -> int:
