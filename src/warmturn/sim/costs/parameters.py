@@ -63,7 +63,7 @@ class Constants:
     """For each sampled row: sampling, bookkeeping and streaming."""
     launch_s: Annotated[Real, Prior(4e-4, "engine stack attention ffn", 3)]
     """The host's time for a layer outside a CUDA graph, as in a step with a prompt."""
-    request_s: Annotated[Real, Prior(0.015, "engine stack", 0.5)]
+    request_s: Annotated[Real, Prior(0.02, "engine stack", 0.3)]
     token_s: Annotated[Real, Prior(2e-6, "engine")]
     handover_s: Annotated[Real, Prior(0.08, "engine", 2)]
 
