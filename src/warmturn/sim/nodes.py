@@ -3,41 +3,13 @@
 from dataclasses import dataclass, field
 
 from warmturn.routing import Worker
-from warmturn.routing.prefixes import PrefixIndex
 from warmturn.sim.clock import Clock, nanoseconds
 from warmturn.sim.jobs import Segments
 from warmturn.sim.lane import Command, Lane
-from warmturn.sim.pools import PoolPlan, TierPlan
+from warmturn.sim.pools import PoolPlan
 from warmturn.sim.replica import Replica, Span
 from warmturn.sim.setup import Setup
-
-
-@dataclass(slots=True)
-class Link:
-    """Carries one transfer at a time, in the order they were asked for."""
-
-    free_at: int = 0
-
-    def carry(self, now: int, seconds: float) -> int:
-        self.free_at = max(now, self.free_at) + nanoseconds(seconds)
-        return self.free_at
-
-
-class Tier:
-    """Every finished sequence is written to it, and the least recently used goes first."""
-
-    def __init__(self, plan: TierPlan) -> None:
-        self.plan, self.link = plan, Link()
-        self._index, self._store = PrefixIndex(), Worker(plan.name, capacity=plan.tokens)
-
-    def held(self, path: Segments) -> int:
-        return self._index.held(self._store, path)
-
-    def keep(self, path: Segments) -> None:
-        self._index.add(self._store, path)
-
-    def clear(self) -> None:
-        self._index.drop(self._store)
+from warmturn.sim.tiers import Link, Tier
 
 
 @dataclass(eq=False, slots=True)
@@ -64,7 +36,7 @@ class Node:
     def __init__(self, name: str, replica: Replica, lanes: list[Lane]) -> None:
         self.replica, self.plan = replica, replica.plan
         self.ports = [Port(self, lane) for lane in lanes]
-        self.tiers = [Tier(plan) for plan in self.plan.tiers]
+        self.tiers = [Tier(plan, self.plan.limits.block_size) for plan in self.plan.tiers]
         self.sessions: dict[str, tuple[Port, Segments]] = {}  # Where each one's last turn left KV.
         self.worker = Worker(
             name,

@@ -14,6 +14,7 @@ class TierPlan(NamedTuple):
     name: str
     tokens: int
     token_s: float
+    ranks: int  # Of its `Retention`. 1 is LRU.
 
 
 @dataclass(kw_only=True)

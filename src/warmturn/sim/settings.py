@@ -1,7 +1,7 @@
 """The keys of a cluster file that only the simulator reads."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -29,6 +29,7 @@ class PoolSettings(msgspec.Struct, frozen=True, kw_only=True):
     host_gb_per_s: _Rate = 25  # To each GPU.
     disk_cache_gb: _Gigabytes = 0
     disk_gb_per_s: _Rate = 5  # To the whole worker.
+    disk_eviction: Literal["returns", "lru"] = "returns"
     block_size: Annotated[int, Meta(ge=1, le=4096)] | None = None
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from warmturn import core
 from warmturn.cluster.file import Cluster, Pool
+from warmturn.core.retention import RANKS
 from warmturn.core.state import BLOCK_SIZE
 from warmturn.engine.options import EngineOptions
 from warmturn.errors import ConfigError
@@ -308,6 +309,9 @@ def _connect(plan: PoolPlan, layout: Layout, settings: PoolSettings, gb_per_s: f
         ("host", settings.host_cache_gb, token / settings.host_gb_per_s / 1e9),
         ("disk", settings.disk_cache_gb, whole / settings.disk_gb_per_s / 1e9),
     )
+    ranks = {"host": 1, "disk": 1 if settings.disk_eviction == "lru" else RANKS}
     plan.tiers = [
-        TierPlan(name, max(1, int(gb * 1e9 / whole)), token_s) for name, gb, token_s in tiers if gb
+        TierPlan(name, max(1, int(gb * 1e9 / whole)), token_s, ranks[name])
+        for name, gb, token_s in tiers
+        if gb
     ]

@@ -229,4 +229,4 @@ class Trip:
             port.node.sessions[self.route.session] = port, path
         if port.node.plan.reuses:
             for tier in port.node.tiers:
-                tier.keep(path)
+                tier.keep(path, self._clock.seconds)
