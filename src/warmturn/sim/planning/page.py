@@ -69,8 +69,8 @@ def render(plan: Plan, model: str) -> str:
     }
     targets = plan.targets
     note = (
-        f"On or below the dotted line, {targets.attainment * 100:g}% of requests have a TTFT within "
-        f"{seconds(targets.ttft_s)} and a TPOT within {seconds(targets.tpot_s)}."
+        f"On or below the dotted line, {targets.attainment * 100:g}% of requests have a TTFT "
+        f"within {seconds(targets.ttft_s)} and a TPOT within {seconds(targets.tpot_s)}."
     )
     chart = Chart("Cost against latency", [s for s in series if s["x"]], layout, note, wide=True)
     notices = [*plan.close_calls, *plan.warnings, *(f"Left out: {x}" for x in plan.left_out)]

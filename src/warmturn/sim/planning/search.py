@@ -83,7 +83,8 @@ class Search:
             trials += stage("Sticky routing, and prefill/decode splits", others)
             leaders = self._leaders(trials)
             for number in range(1, _TUNING_ROUNDS + 1):
-                tasks = [task for leader in leaders for task in self._tuned(leader)]
+                best = min(trials, key=lambda trial: trial.rank)
+                tasks = [task for each in leaders for task in self._tuned(each, each is best)]
                 trials += stage(f"Routing and batch limits, round {number}", tasks)
                 leaders = [each for each in self._leaders(trials) if _gained(each, leaders)]
             if self._sample is not self._problem.load:
@@ -131,11 +132,13 @@ class Search:
         split = [trial for trial in best if len(trial.counts) == 2]
         return colocated[: (self._breadth + 1) // 2] + split[:1]
 
-    def _tuned(self, trial: Trial) -> Iterator[Task]:
+    def _tuned(self, trial: Trial, is_best: bool) -> Iterator[Task]:
+        """The best set-up may also become quicker. Any other that meets must become cheaper."""
+        ceiling = trial.cost if is_best or not trial.meets else math.nextafter(trial.cost, 0)
         for family in self._neighbours(trial):
-            if family not in self._tried:
+            if family not in self._tried and family.cost((1,) * len(trial.counts)) <= ceiling:
                 self._tried.append(family)
-                yield Task(family, trial.counts, trial.cost)
+                yield Task(family, trial.counts, ceiling, 1.0 if trial.meets else Task.cut)
 
     def _neighbours(self, trial: Trial) -> Iterator[Family]:
         """Each differs in one choice."""
@@ -149,7 +152,9 @@ class Search:
             if budget in _BUDGETS:
                 yield replace(family, kinds=(first.limited(first.seats, budget), *family.kinds[1:]))
         seats = 1 << (self._estimate(last).batch - 1).bit_length()
-        yield replace(family, kinds=(*family.kinds[:-1], last.limited(seats, last.budget)))
+        at_once = self._demand.rate * self._problem.targets.latency_s(self._demand.output)
+        if min(seats, last.seats) < 2 * at_once / trial.counts[-1] / last.sizes["dp"]:
+            yield replace(family, kinds=(*family.kinds[:-1], last.limited(seats, last.budget)))
 
     def _estimate(self, kind: Kind) -> Estimate:
         alike = (each for each in self._estimates if each.kind.offer.name == kind.offer.name)

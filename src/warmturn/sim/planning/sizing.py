@@ -19,6 +19,7 @@ class Task:
     family: Family
     start: Counts
     ceiling: float = math.inf  # No dearer set-up is tried.
+    cut: float = 2.0  # A run ends once its stretch is sure to be over this.
     must_measure: bool = False  # One run goes to its end, however badly.
     only_start: bool = False
 
@@ -30,7 +31,7 @@ def size(problem: Problem, load: Load, task: Task) -> list[Trial]:
 
     def meets(counts: Counts) -> bool | None:
         if counts not in trials:
-            trials[counts] = try_out(problem, load, family, counts, cut=True)
+            trials[counts] = try_out(problem, load, family, counts, task.cut)
         trial = trials[counts]
         halves = [other for other in trials.values() if 2 * other.cost <= trial.cost]
         futile = any(other.stretch * _LEAST_GAIN < trial.stretch < math.inf for other in halves)
@@ -62,7 +63,7 @@ def size(problem: Problem, load: Load, task: Task) -> list[Trial]:
     except ConfigError:  # With these batch limits the model no longer fits.
         return []
     if task.must_measure and not any(trial.figures for trial in trials.values()):
-        trials[max(trials)] = try_out(problem, load, family, max(trials), cut=False)
+        trials[max(trials)] = try_out(problem, load, family, max(trials), math.inf)
     return list(trials.values())
 
 

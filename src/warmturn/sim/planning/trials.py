@@ -13,9 +13,6 @@ from warmturn.sim.planning.problem import Load, Problem
 from warmturn.sim.setup import prepare
 from warmturn.sim.simulation import Simulation
 
-HOPELESS = 2.0
-"""A run is cut short once its stretch is sure to be over this."""
-
 
 @dataclass(frozen=True, kw_only=True)
 class Figures:
@@ -61,8 +58,8 @@ class _Hopeless(Exception):
     pass
 
 
-def try_out(problem: Problem, load: Load, family: Family, counts: Counts, cut: bool) -> Trial:
-    """With `cut`, a hopeless run ends early. A refused request always ends it."""
+def try_out(problem: Problem, load: Load, family: Family, counts: Counts, cut: float) -> Trial:
+    """The run ends early once its stretch is sure to be over `cut`, or a request is refused."""
     targets, requests = problem.targets, load.trace.requests
     judged = {str(request.request_id) for request in requests[load.warm_up :]}
     needed = math.ceil(round(targets.attainment * len(judged), 6))
@@ -73,8 +70,8 @@ def try_out(problem: Problem, load: Load, family: Family, counts: Counts, cut: b
         nonlocal spare
         if record.request_id in judged:
             times.append((ttft := record.ttft_s or 0.0, tpot := record.tpot_s or 0.0))
-            spare -= max(ttft / targets.ttft_s, tpot / targets.tpot_s) > HOPELESS
-        if record.error or (cut and spare < 0):
+            spare -= max(ttft / targets.ttft_s, tpot / targets.tpot_s) > cut
+        if record.error or spare < 0:
             raise _Hopeless
 
     setup = prepare(

@@ -102,10 +102,10 @@ def _close_calls(
     best = cheapest[0]
     for place, other in enumerate(cheapest[1:], 2):
         if too_close(best, other):
-            yield f"1 and {place} are too close to call: they differ by less than the model's error."
-    if sticky and sticky not in cheapest and sticky.figures.stretch <= 1:
-        if too_close(best, sticky):
-            yield "1 and plain sticky co-location are too close to call, and sticky is simpler."
+            yield f"1 and {place} are too close to call: the gap is within the model's error."
+    rival = sticky if sticky and sticky not in cheapest and sticky.figures.stretch <= 1 else None
+    if rival and too_close(best, rival):
+        yield "1 and plain sticky co-location are too close to call, and sticky is simpler."
     if best.verdict == "barely meets":
         sure = next((each for each in tried if each.verdict == "meets"), None)
         remedy = (

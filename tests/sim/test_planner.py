@@ -1,0 +1,243 @@
+"""`warmturn plan`, checked against the simulator and against trying every count."""
+
+import json
+import shlex
+from dataclasses import replace
+
+import pytest
+
+from tests.sim.support import MODELS, trace_of
+from warmturn.cli import main
+from warmturn.cluster.file import format_cluster, read_cluster
+from warmturn.sim.costs.measured import Profile, StepTimes
+from warmturn.sim.costs.shape import shape_of
+from warmturn.sim.costs.stored import Accuracy, write_stored
+from warmturn.sim.planning import engines
+from warmturn.sim.planning.commands import commands
+from warmturn.sim.planning.families import Family
+from warmturn.sim.planning.kinds import kinds_of
+from warmturn.sim.planning.problem import Load, Offer, Problem, Targets, stored_dtype
+from warmturn.sim.planning.search import PLAIN_STICKY, Findings
+from warmturn.sim.planning.sizing import Task, least, size
+from warmturn.sim.planning.trials import Figures, Trial, try_out
+from warmturn.sim.planning.verdict import verdict
+from warmturn.sim.setup import Lengths
+from warmturn.workload.driver import Pacing
+
+LOAD = ["--input-len", "2000", "--output-len", "20", "--rate", "30", "--requests", "60"]
+TARGETS = ["--slo-ttft", "0.5", "--slo-tpot", "0.04"]
+H100 = ["--hardware", "h100_sxm=2:8"]
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model.json").write_text(json.dumps(MODELS["dense"]))
+
+    def plan(*flags, jobs=1):
+        code = main(["plan", "model.json", "--breadth=1", f"--jobs={jobs}", *flags])
+        return code, *capsys.readouterr()
+
+    return plan
+
+
+def problem_of(model="dense", engine="vllm", offer="h100_sxm=2:16"):
+    trace = trace_of(*((number / 40, 2000, 20) for number in range(40)))
+    return Problem(
+        model="org/name",
+        config=MODELS[model],
+        shape=shape_of(MODELS[model], model),
+        load=Load(trace, Pacing()),
+        lengths=Lengths.of(trace.requests),
+        targets=Targets(0.5, 0.02, 0.9),
+        offers=(Offer.parse(offer),),
+        engine=engine,
+        weight_dtype="bf16",
+    )
+
+
+def kinds(problem):
+    return {kind.label.partition(" ")[2]: kind for kind, _ in kinds_of(*problem.offers, problem)}
+
+
+def test_the_winner_holds_in_simulate_and_one_worker_fewer_does_not(plan, tmp_path, capsys):
+    code, out, _ = plan(*H100, *LOAD, *TARGETS, "--json")
+    found, cluster = json.loads(out), read_cluster(tmp_path / "plan.toml")
+    best = found["cheapest"][0]
+    assert code == 0 and found["sticky"]["policy"] == "sticky"
+    assert best["cost_per_hour"] == min(
+        each["cost_per_hour"] for each in found["tried"] if each["figures"]["attainment"] >= 0.9
+    )
+    assert found["commands"][-1] in (tmp_path / "plan.toml").read_text()
+    assert "Cost against latency" in (tmp_path / "plan.html").read_text()
+
+    def share():
+        assert main(["simulate", "plan.toml", *LOAD, *TARGETS, "--json"]) == 0
+        return json.loads(capsys.readouterr().out)["goodput"]["share"]
+
+    assert share() == best["figures"]["attainment"] >= 0.9
+    fewer = replace(cluster.pools[0], count=cluster.pools[0].count - 1)
+    smaller = replace(cluster, pools=(fewer, *cluster.pools[1:]))
+    (tmp_path / "plan.toml").write_text(format_cluster(smaller))
+    assert share() < 0.9
+
+
+def test_a_sampled_trace_gives_one_plan_on_any_number_of_cores(plan):
+    flags = [*H100, "--trace", "example", "--sample", "12", *TARGETS]
+    code, out, err = plan(*flags)
+    assert code == 0 and "finalists" in err and "Sticky" in out and "vllm serve MODEL" in out
+    assert plan(*flags, jobs=2)[:2] == (0, out)
+
+
+def test_a_profile_is_planned_in_whole_workers_that_up_can_start(plan, tmp_path):
+    steps = StepTimes(step_s=0.01, sample_s=0, position_s=0, pair_s=0, token_s=[1e-3] * 9)
+    profile = Profile(
+        model="model.json",
+        engine="warmturn",
+        options={"threads": 2, "quantization": "int8"},
+        max_num_seqs=64,
+        max_num_batched_tokens=512,
+        kv_cache_tokens=65536,
+        steps=steps,
+        request_s=0,
+        prompt_token_s=0,
+        longest_context=2048,
+        largest_batch=32,
+        accuracy=Accuracy((1, 1), (1, 1), (1, 1)),
+    )
+    write_stored(profile, tmp_path / "box.json")
+    load = ["--input-len", "2", "--output-len", "30", "--concurrency", "12", "--requests", "36"]
+    targets = ["--slo-ttft", "0.1", "--slo-tpot", "0.0135"]
+    assert plan("--hardware", "box.json=0.1", *load, *targets)[0] == 0
+    (pool,) = read_cluster(tmp_path / "plan.toml").pools
+    assert pool.count == 3  # A step of four tokens takes 13 ms, and one of five 14.
+    assert pool.options.items() >= profile.options.items() and pool.engine == "warmturn"
+
+
+def test_targets_out_of_reach_write_no_cluster_and_show_the_nearest(plan, tmp_path):
+    code, out, err = plan(*H100, *LOAD, "--slo-ttft", "0.5", "--slo-tpot", "0.00001")
+    assert code == 1 and "met the targets" in err and not (tmp_path / "plan.toml").exists()
+    assert "Sticky" in out and "misses" in out
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--hardware", "h100_sxm"], "NAME=PRICE"),
+        (["--hardware", "h100_sxm=nan"], "NAME=PRICE"),
+        (["--hardware", "h100_sxm=2:0"], "NAME=PRICE"),
+        (["--hardware", "h100=2"], "is unknown"),
+        (["--hardware", "absent.json=2"], "warmturn profile"),
+        ([*H100, *H100], "twice"),
+        ([*H100, "--attainment", "90"], "--attainment"),
+        ([*H100, "--output", "model.json"], "overwrite"),
+        ([*H100, "--output", "a.html"], "same file"),
+        ([*H100, "--concurrency", "4"], "in place of"),
+        ([*H100, "--engine", "warmturn", "--weight-dtype", "fp8"], "neither quantised"),
+        (["--hardware", "rtx_4090=1:1", "--gpu-memory-utilization", "0.5"], "each GPU needs"),
+    ],
+)
+def test_bad_input_is_refused(plan, flags, message):
+    code, _, err = plan(*flags, *LOAD, *TARGETS)
+    assert code == 2 and message in err
+
+
+def test_least_agrees_with_counting_up_from_any_start():
+    for answer in range(1, 30):
+        for start in range(1, 30):
+            assert least(answer.__le__, start, 25) == (answer if answer <= 25 else None)
+
+
+def test_no_pool_of_a_sized_split_can_shrink():
+    problem = problem_of()
+    kind = kinds(problem)[""]
+    family = Family((kind, kind), engines.routing("vllm", "pd-disaggregation", "kv-aware"))
+    best = min(size(problem, problem.load, Task(family, (1, 3))), key=lambda trial: trial.rank)
+    prefill, decode = best.counts
+    assert best.meets and prefill > decode == 1
+    assert not try_out(problem, problem.load, family, (prefill - 1, 1), cut=100).meets
+
+
+def test_a_sample_is_the_busiest_stretch():
+    times = [*range(50), *(50 + n / 100 for n in range(20)), *range(51, 100)]
+    load = Load(trace_of(*((time, 100, 1) for time in times)), Pacing())
+    sample = load.sample(20, Targets(0.01, 0.01, 0.9))
+    assert sample.trace.requests == load.trace.requests[50:70]
+
+
+def test_layouts_are_those_that_the_engine_can_run():
+    vllm, own = (kinds(problem_of("experts", engine)) for engine in ("vllm", "warmturn"))
+    assert {"tp8", "tp8 ep8", "dp8 ep8", "tp2 dp4 ep8", "tp8 pp2"} <= vllm.keys()
+    assert "tp4 pp2" not in vllm and max(kind.units for kind in vllm.values()) == 16
+    assert not any("dp" in label or "ep" in label for label in own)
+    assert engines.can_hand_over(vllm["tp2"], vllm["tp4"])
+    assert not engines.can_hand_over(vllm["tp4"], vllm["tp2"])
+    assert not engines.can_hand_over(own["tp2"], own["tp4"])
+    assert not engines.routing("vllm", "pd-colo", "kv-aware").pulls
+
+
+@pytest.mark.parametrize(
+    ("engine", "mechanisms"),
+    [
+        ("vllm", {"pd-colo", "pd-disaggregation", "kvcache-centric"}),
+        ("sglang", {"pd-colo", "pd-disaggregation"}),
+        ("trtllm", {"pd-colo"}),
+    ],
+)
+def test_mechanisms_are_those_that_the_engine_can_run(plan, monkeypatch, engine, mechanisms):
+    monkeypatch.setattr("warmturn.sim.planning.search._REACH", 4)
+    targets = ["--slo-ttft", "5", "--slo-tpot", "1"]
+    flags = ["--trace", "example", "--requests", "12", "--engine", engine, "--json"]
+    found = json.loads(plan(*H100, *targets, *flags)[1])
+    assert {each["mechanism"] for each in found["tried"]} == mechanisms
+    assert bool(found["left_out"]) == (engine != "vllm")
+
+
+@pytest.mark.parametrize(
+    ("engine", "flags"),
+    [
+        ("vllm", "--tensor-parallel-size 2 --data-parallel-size 4 --enable-expert-parallel"),
+        ("vllm", "--max-num-seqs 64 --max-num-batched-tokens 2048"),
+        ("vllm", """--kv-transfer-config '{"kv_connector": "NixlConnector", """),
+        ("sglang", "--tp-size 8 --dp-size 4 --enable-dp-attention --ep-size 8"),
+        ("sglang", "--max-running-requests 256 --chunked-prefill-size 8192"),
+        ("sglang", "--disaggregation-mode decode"),
+    ],
+)
+def test_flags_count_as_each_engine_does(engine, flags):
+    problem = replace(problem_of("experts", engine), model="my $models/it's")
+    kind = kinds(problem)["tp2 dp4 ep8"].limited(64, 2048)
+    family = Family((kind, kind), engines.routing(engine, "pd-disaggregation", "kv-aware"))
+    *_, decode = commands(problem, Trial(family, (1, 1), None, 0, []))
+    assert flags in decode and problem.model in shlex.split(decode)
+
+
+def test_close_calls_follow_the_error_range():
+    problem = problem_of()
+    known = kinds(problem)
+
+    def trial(label, count, stretch):
+        spread = (stretch * 0.8, stretch * 1.3)
+        rest = {"attainment": 1, "ttft_s": 1, "tpot_s": 1, "output_tokens_per_s": 1}
+        figures = Figures(
+            stretch=stretch, stretch_range=spread, cache_hit_rate=0, doubt=0.15, **rest
+        )
+        return Trial(Family((known[label],), PLAIN_STICKY), (count,), figures, 1, [])
+
+    trials = [trial("", 9, 0.9), trial("tp2", 5, 0.95), trial("tp4", 3, 0.5), trial("", 8, 1.1)]
+    found = verdict(Findings(trials, 4, []), problem, 5)
+    assert [each.cost_per_hour for each in found.frontier] == [16, 18, 24]
+    close, slow, near = found.close_calls
+    assert close.startswith("1 and 2 are too close") and "3 x h100_sxm tp4" in slow
+    assert near.startswith("8 x h100_sxm")
+
+
+@pytest.mark.parametrize(
+    ("stored", "dtype"),
+    [
+        ({"quant_method": "awq"}, "int4"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "fp4"),
+    ],
+)
+def test_the_weights_type_is_the_checkpoints(stored, dtype):
+    assert stored_dtype({"quantization_config": stored}) == dtype
