@@ -25,7 +25,7 @@ def restore_here(asked: Restoration, host: Host) -> Child | None:
 
 
 def cold_start(asked: Restoration, cause: WarmturnError) -> tuple[launch.Launch, ServerOptions]:
-    """What the flags say, over what the snapshot says if that can be trusted and is of the model."""
+    """The flags, over the snapshot's settings if those can be trusted and are of the model."""
     cold, options = launch.Launch(asked.model or "", asked.model or "", {}, None), asked.server
     with suppress(WarmturnError):
         settings = read_snapshot(asked.path, asked.pin).manifest.settings

@@ -79,7 +79,7 @@ class Server:
         prepare: Callable[[Service], Coroutine[Any, Any, None]],
         meanwhile: Callable[[], None] | None,
     ) -> None:
-        """It serves while `meanwhile` runs on a thread, but holds each POST until that has ended."""
+        """It serves while `meanwhile` runs on a thread, but holds each POST until that ends."""
         service = Service(llm, self.options, self._app.keys, self._recorder)
         self.run(prepare(service))
         if meanwhile:

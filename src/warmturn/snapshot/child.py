@@ -95,7 +95,7 @@ class Child:
             self.leave()
             how = f"signal {-self.code}" if self.code and self.code < 0 else f"code {self.code}"
             raise WarmturnError(
-                f"The server's process ended with {how}. See its log; it may have run out of memory."
+                f"The server's process ended with {how}. See its log, and check the free memory."
             ) from None
 
     def _call(self, name: str, arguments: tuple[object, ...]) -> object:

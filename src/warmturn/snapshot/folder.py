@@ -33,7 +33,7 @@ def real_path(path: Path) -> Path:
 
 
 def root_problem(root: Path) -> str | None:
-    """Whoever can write to a folder above a snapshot can swap it, unless that is sticky, as /tmp."""
+    """Whoever can write to a folder above a snapshot can swap it, unless that folder is sticky."""
     for folder in (root, *root.parents):
         status = folder.stat()
         if status.st_uid not in (0, os.geteuid()):

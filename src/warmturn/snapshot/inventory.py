@@ -48,7 +48,7 @@ def check_dead(tree: Tree) -> None:
 def check_ids_are_free(tree: Tree) -> None:
     if taken := [str(pid) for pid in tree.ids if _state(pid)]:
         raise SnapshotError(
-            f"A process snapshot needs its own pids back, but these are in use: {', '.join(taken)}. "
+            f"A process snapshot needs its pids back, but these are in use: {', '.join(taken)}. "
             "It may be running already. End that process, restore in a new pid namespace or "
             "container, or use a state snapshot, which restores many times at once."
         )

@@ -1,4 +1,4 @@
-"""A fixed prompt, asked over HTTP, whose answer shows that a server computes as the original did."""
+"""A fixed prompt, asked over HTTP, whose answer shows that a server computes as before."""
 
 import http.client
 import json
@@ -64,5 +64,5 @@ def check(recorded: Oracle, answer: Oracle, tolerance: float) -> None:
     if differences:
         raise WarmturnError(
             f"The restored server does not answer the oracle as the original did: "
-            f"{'; '.join(differences)}. Run snapshot inspect --verify-files, or make a new snapshot."
+            f"{'; '.join(differences)}. Try --verify-files, or make a new snapshot."
         )
