@@ -175,7 +175,7 @@ def test_a_rank_s_own_error_is_the_one_reported(threads, start, monkeypatch):
 
 
 def test_processes_match_one_with_a_drafter_and_preemption_until_one_dies(
-    start, native, children, monkeypatch
+    start, native, children, monkeypatch, caplog
 ):
     depths, launch_step, land = [], TorchBackend.launch, TorchBackend.land
 
@@ -203,6 +203,7 @@ def test_processes_match_one_with_a_drafter_and_preemption_until_one_dies(
     eventually(lambda: not llm.alive)
     with pytest.raises(EngineError, match=rf"Rank PP0_TP1 \(pid {victim.pid}\) was ended by"):
         llm.generate([tokens(5)], greedy(2))
+    assert any(message.startswith("Rank PP0_TP1") for message in caplog.messages)
     llm.close()
     assert [child.poll() is not None for child in children] == [True] * 3
 

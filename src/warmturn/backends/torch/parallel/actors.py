@@ -49,8 +49,8 @@ class Actors:
                 ray.init(address, logging_level="WARNING", log_to_driver=False)
             except (ConnectionError, ValueError) as error:
                 raise ConfigError(
-                    f"No Ray cluster answers at {address}: {str(error).strip():.200} "
-                    "Run `ray start` on this machine, and give the head's address.",
+                    f"The Ray cluster at {address} cannot be joined. This machine must be one of "
+                    f"its nodes, by `ray start`. Ray says: {str(error).strip():.600}",
                     param="ray_address",
                 ) from None
         self.host: str = ray.util.get_node_ip_address()

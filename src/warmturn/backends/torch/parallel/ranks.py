@@ -180,7 +180,7 @@ class Ranks:
                     self._end(ConfigError(f"Rank {name}: {channel.decode(news.value, str)}"))
                 elif news.kind == "error" and not self._ended.wait(_ECHO_S):
                     error, trace = channel.decode(news.value, list[str])
-                    log.error("Rank %s failed:\n%s", name, trace)
+                    log.error("%s", trace)
                     self._end(EngineError(f"Rank {name} failed with {error:.500}"))
         except TimeoutError:
             seconds = SILENT_BEATS * channel.HEARTBEAT_S
@@ -196,6 +196,8 @@ class Ranks:
                 return
             self._failure, on_failure = failure, self._on_failure
             self._ended.set()
+        if isinstance(failure, EngineError):
+            log.error("%s", failure)
         for other in self._others:
             other.line.hang_up()
             other.answers.put(None)
