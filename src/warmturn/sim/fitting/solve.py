@@ -162,9 +162,17 @@ def _predict(part: Part, constants: Real) -> Real:
 
 
 def solve(
-    unknowns: Unknowns, parts: Sequence[Part], left_out: str | None, start: Real, rounds: int
+    unknowns: Unknowns,
+    parts: Sequence[Part],
+    left_out: str | None,
+    start: Real,
+    rounds: int,
+    freedom: Real = 1.0,
 ) -> Real:
-    """Levenberg-Marquardt under a Cauchy loss: runs with unrecorded troubles weigh little."""
+    """Levenberg-Marquardt under a Cauchy loss: runs with unrecorded troubles weigh little.
+
+    `freedom` scales each unknown's spread. One with none stays as it starts.
+    """
     weights = np.concatenate([np.tile(p.weights * (p.models != left_out), 2) for p in parts])
     noise = np.concatenate([np.broadcast_to(p.noise, p.measured.shape).ravel() for p in parts])
     measured = np.concatenate([part.measured.ravel() for part in parts])
@@ -172,7 +180,8 @@ def solve(
     robust = np.concatenate(
         [np.full(p.measured.size, not isinstance(p.predictor, Logs)) for p in parts]
     )
-    precision = unknowns.spreads**-2
+    free = np.broadcast_to(freedom, start.shape) > 0
+    precision = (unknowns.spreads * np.where(free, freedom, 1)) ** -2 * free
 
     def evaluate(values: Real) -> tuple[float, Real, list[Real]]:
         predicted = [unknowns.predict(values, part) for part in parts]
@@ -185,11 +194,12 @@ def solve(
     for _ in range(rounds):
         pairs = zip(parts, predicted, strict=True)
         slopes = np.hstack([unknowns.jacobian(values, *pair) for pair in pairs]) / noise
+        slopes[~free] = 0
         weighted = slopes * (weights / (1 + robust * errors**2 / 2))
         curvature, gradient = weighted @ slopes.T, weighted @ errors + precision * values
         for _ in range(8):
             trial = values - np.linalg.solve(
-                curvature + np.diag(precision * (1 + damping)), gradient
+                curvature + np.diag(precision * (1 + damping) + ~free), gradient
             )
             if (outcome := evaluate(trial))[0] < loss:
                 values, (loss, errors, predicted), damping = trial, outcome, damping / 3

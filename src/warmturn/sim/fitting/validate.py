@@ -19,7 +19,9 @@ from warmturn.sim.simulation import Simulation
 
 CLEARLY = 0.1  # Two measurements this far apart differ by more than between engine versions.
 SAMPLE_CONCURRENCY = 64
-_ROUNDS = (6, 3, 2)  # The logs are simulated anew before each but the first.
+_ROUNDS = 5
+_LOG_SIMULATIONS = 2
+_LOG_FREEDOM = 2.0
 _UNKNOWN = Accuracy((1, 1), (1, 1), (1, 1))
 
 
@@ -132,10 +134,15 @@ class _Fitter:
         unknowns, logs = self._unknowns, [log for log in self._logs if log.model != model]
         accuracy = dict.fromkeys(("colocated", "disaggregated"), _UNKNOWN)
         parameters = Parameters(base={}, factors={}, coverage=self._coverage, accuracy=accuracy)
-        values = np.zeros(len(unknowns.keys))
-        for number, rounds in enumerate(_ROUNDS):
-            more = [Part.of_logs(logs, parameters)] if number and logs else []
-            values = solve(unknowns, self._parts + more, model, values, rounds)
+        values = solve(unknowns, self._parts, model, np.zeros(len(unknowns.keys)), _ROUNDS)
+        unknowns.write(values, parameters)
+        # Logs are few, so they settle only what no benchmark has: their GPUs' own factors.
+        known = {"", *(trait for part in self._parts for own in part.traits for trait in own)}
+        freedom = np.array([_LOG_FREEDOM * (trait not in known) for trait, _ in unknowns.keys])
+        for _ in range(_LOG_SIMULATIONS if logs else 0):
+            values = solve(
+                unknowns, [Part.of_logs(logs, parameters)], None, values, _ROUNDS, freedom
+            )
             unknowns.write(values, parameters)
         return parameters, np.hstack([unknowns.predict(values, part) for part in self._parts])
 
