@@ -30,8 +30,8 @@ def joined(address: str) -> Iterator[Any]:
         ray.init(address, logging_level="WARNING", log_to_driver=False)
     except (OSError, ValueError, RuntimeError) as error:
         raise ConfigError(
-            f"No Ray cluster can be joined at {address}: {str(error).strip().rstrip('.'):.200}. "
-            "Run `ray start` on this machine, and give the head's address.",
+            f"The Ray cluster at {address} cannot be joined. This machine must be one of its "
+            f"nodes, by `ray start`. The cause: {str(error).strip():.600}",
             param="ray_address",
         ) from None
     try:

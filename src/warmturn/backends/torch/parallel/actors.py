@@ -6,9 +6,10 @@ import secrets
 import socket
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
+from warmturn.backends.ray_cluster import joined
 from warmturn.backends.torch.parallel.layout import Rank
 from warmturn.errors import ConfigError, EngineError
 
@@ -35,25 +36,9 @@ class Actors:
     """The engine must run on a node of the cluster, which also takes the rest of the last stage."""
 
     def __init__(self, address: str, threads: int, gpu: bool) -> None:
-        try:
-            import ray
-        except ImportError:
-            raise ConfigError(
-                "ray_address needs Ray. Install it with `pip install 'warmturn[ray]'`.",
-                param="ray_address",
-            ) from None
-        self._ray: Any = ray
-        self._joined = not ray.is_initialized()
-        if self._joined:
-            try:
-                ray.init(address, logging_level="WARNING", log_to_driver=False)
-            except (ConnectionError, ValueError) as error:
-                raise ConfigError(
-                    f"The Ray cluster at {address} cannot be joined. This machine must be one of "
-                    f"its nodes, by `ray start`. Ray says: {str(error).strip():.600}",
-                    param="ray_address",
-                ) from None
-        self.host: str = ray.util.get_node_ip_address()
+        self._stack = ExitStack()
+        self._ray: Any = self._stack.enter_context(joined(address))
+        self.host: str = self._ray.util.get_node_ip_address()
         self.own_device: str | None = None
         self._needs = {"CPU": 1, "GPU": 1} if gpu else {"CPU": threads}
         self._actors: list[Any] = []
@@ -144,8 +129,7 @@ class Actors:
         with suppress(Exception):
             if self._group is not None:
                 self._ray.util.remove_placement_group(self._group)
-        if self._joined:
-            self._ray.shutdown()
+        self._stack.close()
 
 
 def _visible_index(gpu: str) -> int:
