@@ -76,7 +76,7 @@ class Cluster:
 
 
 def read_cluster(path: Path) -> Cluster:
-    """A relative path that must exist, such as `model` or `profile`, is looked for beside the file first."""
+    """A relative path, such as `model` or `profile`, is looked for beside the file first."""
     try:
         return parse_cluster(_text(path), path.parent)
     except ConfigError as error:
