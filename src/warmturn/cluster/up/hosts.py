@@ -37,9 +37,9 @@ class Hosts(Protocol):
 
 
 def launch_of(spec: Spec, threads: int, cpus: Sequence[int] = (), **environment: str) -> Launch:
-    return Launch(
-        (*spec.arguments, f"--threads={threads}"), {**spec.environment, **environment}, cpus
-    )
+    given = spec.engine.threads if spec.imaged else threads
+    arguments = (*spec.arguments, f"--threads={given}") if given else spec.arguments
+    return Launch(arguments, {**spec.environment, **environment}, cpus)
 
 
 class _LocalSlot:

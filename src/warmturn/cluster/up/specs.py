@@ -4,6 +4,7 @@ import os
 import secrets
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, cast
 
 from warmturn.cluster.file import Cluster, Pool
@@ -14,6 +15,7 @@ from warmturn.errors import ConfigError
 from warmturn.kv.secret import SECRET_VARIABLE, cluster_secret
 from warmturn.routing.settings import Role
 from warmturn.server.options import KEY_VARIABLE
+from warmturn.snapshot.folder import read_snapshot
 
 _SIMULATED = (
     "hardware",
@@ -33,6 +35,7 @@ class Spec:
     arguments: tuple[str, ...]  # Of `warmturn serve`, but for the address and the threads.
     engine: EngineOptions
     environment: Mapping[str, str] = field(repr=False)
+    imaged: bool  # It comes from a process snapshot, which has fixed its threads.
 
     def gpus(self, present: bool) -> int:
         """How many it must be given. One that names a GPU, or places its own ranks, needs none."""
@@ -101,7 +104,11 @@ def _spec(model: str, pool: Pool, router: RouterOptions, log_level: str) -> Spec
             f"only warmturn workers can be started. Start {pool.engine} yourself, and add "
             'urls = ["http://HOST:PORT"].'
         )
-    engine = EngineOptions.from_keywords(pool.options)
+    engine, imaged = EngineOptions.from_keywords(pool.options), False
+    if pool.snapshot:
+        manifest = read_snapshot(Path(pool.snapshot)).manifest
+        imaged = manifest.tree is not None
+        engine = EngineOptions.from_keywords({**manifest.settings.options, **pool.options})
     keys: dict[str, Any] = {"snapshot": pool.snapshot} if pool.snapshot else {"model": model}
     keys |= {"role": pool.role, "log_level": log_level}
     keys |= {
@@ -116,7 +123,7 @@ def _spec(model: str, pool: Pool, router: RouterOptions, log_level: str) -> Spec
     environment = {SECRET_VARIABLE: cluster_secret()}
     if router.worker_api_key:
         environment[KEY_VARIABLE] = router.worker_api_key
-    return Spec(_role(pool), tuple(as_flags(keys)), engine, environment)
+    return Spec(_role(pool), tuple(as_flags(keys)), engine, environment, imaged)
 
 
 def as_flags(keys: Mapping[str, Any]) -> Iterator[str]:
