@@ -133,7 +133,7 @@ def plan(
         weight_dtype=weight_dtype or (stored_dtype(config) if on_gpus else "bf16"),
         kv_cache_dtype=kv_cache_dtype,
         gpu_memory_utilization=gpu_memory_utilization,
-        parameters=parameters and read_parameters(parameters),
+        parameters=read_parameters(parameters) if parameters else None,
         seed=seed,
     )
     search = Search(problem, breadth, sample)
@@ -195,7 +195,7 @@ def _cluster_file(problem: Problem, best: Trial, found: Plan, parameters: Path |
     text = format_cluster(cluster)
     if found.commands:
         lines = ["Start these workers, then give each pool their urls.", *found.commands]
-        text += "\n" + "".join(f"# {line}\n" for line in "\n".join(lines).splitlines())
+        text += "\n" + "".join(f"# {x.lstrip('# ')}\n" for x in "\n".join(lines).splitlines())
     return text
 
 

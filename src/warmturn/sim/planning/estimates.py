@@ -83,10 +83,12 @@ class Estimate:
     def count(self, role: str) -> int:
         return math.ceil(self.workers[role])
 
+    def cost(self, role: str) -> float:
+        return self.count(role) * self.kind.price
+
     def rank(self, role: str) -> tuple[float, float, float]:
         """Lower is more promising."""
-        price = self.kind.price
-        return max(self.alone[role], 1), self.count(role) * price, self.workers[role] * price
+        return max(self.alone[role], 1), self.cost(role), self.workers[role] * self.kind.price
 
 
 def _prompt_stages(plan: PoolPlan, tokens: int, position: int, copies: int) -> list[float]:

@@ -95,8 +95,10 @@ class Search:
 
     def _colocated(self) -> Iterator[Task]:
         ranked = sorted(self._estimates, key=lambda each: each.rank("both"))
+        ceiling = (1 + self._breadth / 4) * ranked[0].cost("both")
         for offer in self._problem.offers:
-            for each in [each for each in ranked if each.kind.offer is offer][: self._breadth]:
+            own = [each for each in ranked if each.kind.offer is offer][: self._breadth]
+            for each in own[:1] + [each for each in own[1:] if each.cost("both") < ceiling]:
                 routing = engines.routing(each.kind.pool.engine, "pd-colo", "kv-aware")
                 yield Task(Family((each.kind,), routing), (each.count("both"),))
 
@@ -106,7 +108,7 @@ class Search:
             yield Task(family, trial.counts, must_measure=place == 0)
 
     def _split(self, ceiling: float) -> Iterator[Task]:
-        def rank(pair: tuple[Estimate, Estimate]) -> list[float]:
+        def rank(pair: Sequence[Estimate]) -> list[float]:
             ranks = (pair[0].rank("prefill"), pair[1].rank("decode"))
             return [first + second for first, second in zip(*ranks, strict=True)]
 

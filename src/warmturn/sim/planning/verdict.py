@@ -86,12 +86,9 @@ def _frontier(tried: Sequence[Choice]) -> list[Choice]:
     return frontier
 
 
-def too_close(best: Choice, other: Choice) -> bool:
-    """By cost, or at one cost by latency."""
-    reach = 1 + max(best.figures.doubt, other.figures.doubt, LEAST_DOUBT)
-    if other.cost_per_hour == best.cost_per_hour:
-        return other.figures.stretch <= best.figures.stretch * reach
-    return other.cost_per_hour <= best.cost_per_hour * reach
+def _too_close(best: Choice, other: Choice) -> bool:
+    doubt = max(best.figures.doubt, other.figures.doubt, LEAST_DOUBT)
+    return other.figures.stretch <= 1 and other.cost_per_hour <= best.cost_per_hour * (1 + doubt)
 
 
 def _close_calls(
@@ -100,12 +97,14 @@ def _close_calls(
     if not cheapest:
         return
     best = cheapest[0]
-    for place, other in enumerate(cheapest[1:], 2):
-        if too_close(best, other):
-            yield f"1 and {place} are too close to call: the gap is within the model's error."
-    rival = sticky if sticky and sticky not in cheapest and sticky.figures.stretch <= 1 else None
-    if rival and too_close(best, rival):
-        yield "1 and plain sticky co-location are too close to call, and sticky is simpler."
+    rivals = {str(place): other for place, other in enumerate(cheapest[1:], 2)}
+    if sticky and sticky not in cheapest:
+        rivals["Sticky"] = sticky
+    if close := [name for name, other in rivals.items() if _too_close(best, other)]:
+        yield (
+            f"Too close to call: 1, {', '.join(close)}. Their costs differ by less than the "
+            "model's error."
+        )
     if best.verdict == "barely meets":
         sure = next((each for each in tried if each.verdict == "meets"), None)
         remedy = (
