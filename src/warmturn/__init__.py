@@ -15,6 +15,10 @@ _MODULES = {"LLM": "llm", "AsyncLLM": "async_llm", "GenerationConfig": "config"}
 
 def __getattr__(name: str) -> Any:
     """Imports on first use, so that commands which load no model start at once."""
+    if name == "__version__":
+        from warmturn.release import release
+
+        return release()
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"warmturn.api.{_MODULES[name]}"), name)

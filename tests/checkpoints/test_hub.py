@@ -150,6 +150,8 @@ def test_a_cached_model_starts_without_a_request_or_a_hash(hub, tmp_path, monkey
         (NAME, None),
         (NAME, COMMIT),
         (f"https://huggingface.co/{NAME}", "main"),
+        (f"https://huggingface.co/{NAME}/", None),
+        (f"hf.co/{NAME}/tree/{COMMIT}", None),
     ]:
         checkpoint = open_checkpoint(name, revision=revision)
         assert checkpoint.fingerprint() == expected and checkpoint.chat_templates()
@@ -187,6 +189,8 @@ def test_a_gguf_file_is_chosen_by_its_quantisation(hub):
     assert hub.downloads == [f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
     hub.requests.clear()
     assert_same(all_values(f"{NAME}:Q8_0"), expected)
+    link = f"https://huggingface.co/{NAME}/resolve/main/{hub.downloads[0]}?download=true"
+    assert_same(all_values(link), expected)
     assert hub.requests == []
     assert open_checkpoint(f"{NAME}:Q4_K_M").download_bytes > 0
     with pytest.raises(ModelError, match=r"no Q6_K file.*: Q4_K_M, Q8_0\."):
@@ -196,7 +200,7 @@ def test_a_gguf_file_is_chosen_by_its_quantisation(hub):
 @pytest.mark.parametrize(
     ("refusal", "message"),
     [
-        ((401, "RepoNotFound"), "neither a folder here nor a model.*spelling"),
+        ((401, "RepoNotFound"), "neither a folder here nor a model.*revision 'v2'.*spelling"),
         ((403, "GatedRepo"), "is gated. Accept its terms"),
         ((404, "RevisionNotFound"), "has no revision 'v2'"),
         ((503, "Busy"), "answered HTTP 503"),

@@ -15,6 +15,7 @@ from warmturn.errors import ConfigError
     [
         ({"quantisation": "int8"}, "not an engine option. Did you mean quantization?"),
         ({"quantization": "int3"}, "must be one of none, int8, int4"),
+        ({"enable_lora": True}, "Leave it out: adapters are on"),
         ({"threads": 0}, "threads must be a whole number of 1 or more"),
         ({"max_num_seqs": "8"}, "max_num_seqs must be a whole number"),
         ({"kv_cache_tokens": True}, "kv_cache_tokens must be a whole number"),
@@ -37,6 +38,7 @@ def test_a_bad_option_is_named(start, options, message):
 def test_options_that_ask_for_nothing_are_accepted(start):
     llm = start(speculative="off", tensor_parallel_size=1, quantization=None)
     assert llm.options.quantization == "none"
+    assert start(graph_mode="FULL").identity()["identities"][0]["graph_mode"] == "FULL"
 
 
 class Recorder(LoadObserver):

@@ -138,3 +138,21 @@ def test_bad_usage_is_refused_in_one_line_before_a_model_loads(generate, flags, 
 def test_a_fault_that_every_row_would_have_is_told_once(local):
     ran = local("--input", write_rows("in.jsonl", ["a", "b"]), "--output", "o", "--regex", "(")
     assert ran.code == 2 and "regex cannot be enforced" in ran.err and not Path("o").exists()
+
+
+def test_what_will_not_do_as_it_seems_gets_one_notice(local):
+    gold = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    rows = write_rows("in.jsonl", [{"body": {"messages": gold, "max_tokens": 1}}] * 2)
+    ran = local("--input", rows, "--stop", r"\n", *BRIEF)
+    assert [row["output_tokens"] for row in ran.rows] == [5, 5]
+    notices = ("max_tokens is only copied", "are continued", "is a backslash")
+    assert [ran.err.count(notice) for notice in notices] == [1, 1, 1]
+    plain = local("--input", write_rows("in.jsonl", ["a"]), "--stop", "\n", *BRIEF)
+    assert not any(notice in plain.err for notice in notices)
+
+
+def test_a_hyphen_is_standard_output_and_a_stray_word_is_explained(local):
+    [row] = local("--prompt", "Hi", "--output", "-", *BRIEF).rows
+    assert row["prompt"] == "Hi" and not list(Path().iterdir())
+    assert "needs a file's name" in local("--prompt", "Hi", "--output", "--resume").err
+    assert "Nothing takes 'are you'. Put a flag" in local("--prompt", "Who", "are", "you").err

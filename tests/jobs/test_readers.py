@@ -152,6 +152,10 @@ USER = [{"role": "user", "content": "a"}]
         (None, {"Prompt ": "a", "id": 1}, {"query": "a"}),
         (None, {"text": "a", "system": "s"}, {"query": "a", "system": "s"}),
         (None, {"query": "a", "history": '[["q", "r"]]'}, {"query": "a", "history": [["q", "r"]]}),
+        (None, {"query": "a", "history": "[('q', 'r')]"}, {"query": "a", "history": [["q", "r"]]}),
+        (None, {"messages": str(USER)}, {"messages": USER}),
+        (None, {"custom_id": "1", "body": {"model": "m", "messages": USER}}, {"messages": USER}),
+        (None, {"prompt": "a", "body": {"prompt": "b"}}, {"query": "a"}),
         (None, {"instruction": "a", "input": "b"}, {"query": "a\n\nb"}),
         (None, {"conversations": [{"from": "human", "value": "a"}]}, {"messages": USER}),
         (None, {"messages": [{"role": "User ", "content": "a"}]}, {"messages": USER}),
@@ -174,6 +178,10 @@ def test_columns_become_a_request(template, fields, expected):
         (None, {"prompt": " "}, "is empty"),
         (None, {"prompt": 7}, "must be text"),
         (None, {"prompt": "a", "history": "long ago"}, "must hold JSON"),
+        *[
+            (None, {"prompt": "a", "history": cell}, "must hold JSON")
+            for cell in ("[print(1)]", "[{1}]", "[b'q']", "[" * 999, "[" + "-" * 9999 + "1]")
+        ],
         ("{txt}", {"text": "a"}, "no column 'txt'.*'text'"),
         ("{a.__class__}", {"a": "x"}, "no column"),
         ("Say hello", {}, "names no column"),

@@ -28,14 +28,14 @@ class Adapters:
     def load(self, name: str, path: Name) -> Adapter:
         if not isinstance(name, str) or not name:
             raise InputError(f"An adapter needs a name, but got {name!r}.", param="adapter")
-        adapter, old = self._read(os.fspath(path)), self.named.get(name)
+        adapter, old = self._read(spelled(path)), self.named.get(name)
         self.named = {**self.named, name: adapter}
         if old and old.fingerprint != adapter.fingerprint:
             self._engine.tell(DropAdapter(old.fingerprint))
         return adapter
 
     def unload(self, name: Name) -> None:
-        name = os.fspath(name)
+        name = spelled(name)
         by_path = self._by_path.pop(name, None)
         adapter = by_path[1] if by_path else self.by_name(name)
         self.named = {other: kept for other, kept in self.named.items() if other != name}
@@ -64,6 +64,12 @@ class Adapters:
         adapter = load_adapter(path)
         adapter.check(self._modules, self._options.max_lora_rank)
         return adapter
+
+
+def spelled(adapter: object) -> str:
+    if not isinstance(adapter, str | os.PathLike):
+        raise InputError(f"adapter is a name or a path, not {adapter!r:.80}.", param="adapter")
+    return os.fsdecode(adapter)
 
 
 def _stamp(path: Path) -> object:

@@ -3,7 +3,7 @@
 import os
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from warmturn.api.adapters import Adapters
 from warmturn.api.batch import Job, checked_jobs, lenient_jobs
@@ -20,6 +20,7 @@ from warmturn.api.makers import (
     RunOptions,
     check_keywords,
     listed,
+    several,
 )
 from warmturn.api.requests import RequestMaker
 from warmturn.engine import startup
@@ -104,6 +105,15 @@ class BaseLLM:
         """Stops the engine and frees its memory. Open requests end with `EngineError`."""
         self._close()
 
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.model!r}{'' if self.alive else ', closed'}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"An {type(self).__name__} cannot be pickled or copied. Share it between threads, "
+            "give it all prompts in one call, or make one in each process."
+        )
+
     def __enter__(self) -> Self:
         return self
 
@@ -125,7 +135,7 @@ class BaseLLM:
         self, chat: bool, items: Iterable[Any], config: Configs, options: Mapping[str, Any]
     ) -> Iterator[Job[Any]]:
         check_keywords(options, ChatOptions if chat else RunOptions)
-        items = [items] if isinstance(items, str | Mapping) else items
+        items = several(items)
         return lenient_jobs(self._call(config, options, False).maker(chat, items), items)
 
     def _call(self, config: Configs, options: Mapping[str, Any], stream: bool) -> Call:

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from numbers import Integral, Real
+from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal
 
-from warmturn.engine.options import did_you_mean
+from warmturn.engine.options import did_you_mean, is_whole
 from warmturn.errors import InputError
 from warmturn.text.stops import MAX_STOP_LENGTH, MAX_STOPS
 
@@ -49,7 +49,9 @@ class GenerationConfig:
 
     if not TYPE_CHECKING:
 
-        def __new__(cls, **values):
+        def __new__(cls, *unnamed, **values):
+            if unnamed:
+                raise InputError("GenerationConfig takes only keywords, as in max_new_tokens=64.")
             for name, value in values.items():  # Before Python refuses a name in its own words.
                 check_field(name, value)
             return super().__new__(cls)
@@ -57,6 +59,10 @@ class GenerationConfig:
         def __setattr__(self, name, value):
             check_field(name, value)
             super().__setattr__(name, value)
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={value!r}" for name, value in self.given().items())
+        return f"{type(self).__name__}({', '.join(shown)})"
 
     def given(self) -> dict[str, Any]:
         """The fields that are set."""
@@ -69,7 +75,7 @@ Rule = tuple[Callable[[Any], bool], str]
 def _whole(low: float, high: float = math.inf) -> Rule:
     bounds = f"of {low} or more" if high == math.inf else f"from {low} to {high}"
     return (
-        lambda x: isinstance(x, Integral) and not isinstance(x, bool) and low <= int(x) <= high,
+        lambda x: is_whole(x) and low <= int(x) <= high,
         f"a whole number {bounds}",
     )
 

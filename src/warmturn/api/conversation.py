@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from warmturn.api.names import SETTINGS
 from warmturn.api.outputs import Choice, Output
 from warmturn.errors import InputError
 from warmturn.text import Chat
@@ -130,6 +131,12 @@ def _check_keys(request: Mapping[Any, Any]) -> None:
     for key in request.keys() - _KEYS:
         if key in _MEDIA and request[key]:
             raise InputError(f"warmturn reads text only. Remove {key} from the request.", param=key)
+        if key in SETTINGS and request[key] is not None:
+            raise InputError(
+                f"{key} is not read from a request. Remove it, and give a GenerationConfig after "
+                "the requests, or a list with one for each.",
+                param=key,
+            )
         missing = [known for known in _KEYS if known not in request]
         if close := difflib.get_close_matches(str(key).lower(), missing, 1, 0.85):
             raise InputError(f"A request has no key {key!r}. Did you mean {close[0]!r}?")

@@ -1,16 +1,16 @@
 """Turns the items of one call of `generate` or `infer` into jobs."""
 
-import os
-from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from functools import cache, partial
 from numbers import Integral
 from typing import Any, TypeAlias, TypedDict, get_args
 
-from warmturn.api.adapters import Adapters, Name
+from warmturn.api.adapters import Adapters, Name, spelled
 from warmturn.api.batch import Job, Maker
 from warmturn.api.config import GenerationConfig
 from warmturn.api.conversation import Result, read_conversation
+from warmturn.api.names import CONFIGS
 from warmturn.api.outputs import Choice, Output
 from warmturn.api.requests import RequestMaker
 from warmturn.api.truncation import Strategy, truncate_left
@@ -57,15 +57,26 @@ def check_keywords(given: Mapping[str, Any], allowed: Any) -> None:
     for name in given.keys() - allowed.__optional_keys__:
         if hasattr(GenerationConfig, name):
             raise InputError(f"Set {name} in a GenerationConfig, given after the prompts.")
-        hint = did_you_mean(name, ["config", *allowed.__optional_keys__])
+        meant = "config" if name in CONFIGS else "adapter" if "lora" in name else name
+        hint = did_you_mean(meant, ["config", *allowed.__optional_keys__])
         raise InputError(f"{name} is not an argument of this method.{hint}", param=name)
 
 
-def listed(items: Any) -> list[Any]:
+def several(items: Any) -> Iterable[Any]:
     """A single prompt or request stands for a list of one."""
-    if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+    if hasattr(items, "columns"):  # Iterating over a data frame gives the names of its columns.
+        raise InputError('This is a table. Give one column, or its rows: df.to_dict("records").')
+    if isinstance(items, str | bytes | Mapping):
         return [items]
-    items = list(items)
+    if isinstance(items, Iterable):
+        return items
+    if isinstance(items, AsyncIterable):
+        raise InputError("An async iterable cannot be read. Make a call for each of its items.")
+    return [items]
+
+
+def listed(items: Any) -> list[Any]:
+    items = list(several(items))
     return [items] if items and isinstance(items[0], Integral) else items
 
 
@@ -145,9 +156,7 @@ class Call:
         return self.requests.settle(config, self.default_config)
 
     def _adapter_name(self, adapter: object) -> str | None:
-        if adapter is not None and not isinstance(adapter, str | os.PathLike):
-            raise InputError(f"adapter is a name or a path, not {adapter!r:.80}.", param="adapter")
-        return None if adapter is None else os.fspath(adapter)
+        return None if adapter is None else spelled(adapter)
 
     def _request(self, prompt: object, values: dict[str, Any], adapter: str | None) -> Request:
         return self.requests.make(

@@ -9,6 +9,7 @@ from typing import Any
 from warmturn.api.config import GenerationConfig, as_config, check_field
 from warmturn.checkpoints.adapter import Adapter
 from warmturn.engine.messages import Request, Sampling
+from warmturn.engine.options import is_whole
 from warmturn.engine.sampler import MIN_TEMPERATURE
 from warmturn.engine.startup import ModelInfo
 from warmturn.errors import ContextLengthError, InputError
@@ -21,6 +22,7 @@ MAX_PRIORITY = 10**6
 MAX_SCORED_CHOICES = 4096
 
 _FROM_MODEL = (
+    "stop_strings",
     "max_new_tokens",
     "min_new_tokens",
     "do_sample",
@@ -35,6 +37,14 @@ _FROM_MODEL = (
     "length_penalty",
     "early_stopping",
 )
+# Keys of generation_config.json that transformers obeys, each with the value that does nothing.
+_NOT_FOLLOWED = {
+    **dict.fromkeys(("typical_p", "num_beam_groups", "num_return_sequences", "guidance_scale"), 1),
+    **dict.fromkeys(("no_repeat_ngram_size", "min_length", "penalty_alpha"), 0),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff"), 0),
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids"), None),
+    **dict.fromkeys(("sequence_bias", "exponential_decay_length_penalty"), None),
+}
 _CONSTRAINTS = ("json_schema", "regex", "grammar", "choices")
 _PLAIN: dict[str, type] = {
     "top_p": float,
@@ -97,7 +107,7 @@ class RequestMaker:
                 "Set num_beams to 1, or do not stream.",
                 param="num_beams",
             )
-        if type(priority) is not int or abs(priority) > MAX_PRIORITY:
+        if not is_whole(priority) or abs(priority) > MAX_PRIORITY:
             raise InputError(
                 f"priority must be a whole number within ±{MAX_PRIORITY:,}, but is {priority!r}.",
                 param="priority",
@@ -114,7 +124,7 @@ class RequestMaker:
             choice_ids=choice_ids,
             adapter=adapter,
             root=self.root(adapter, cache_salt),
-            priority=priority,
+            priority=int(priority),
             background=background,
             stream=stream,
         )
@@ -217,13 +227,17 @@ class RequestMaker:
 
 def _model_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     defaults = {}
-    for name in _FROM_MODEL:
-        if (value := generation_config.get(name)) is not None:
+    for key in _FROM_MODEL:
+        if (value := generation_config.get(key)) is not None:
+            name = key.removesuffix("_strings")
             try:
                 check_field(name, value)
                 defaults[name] = value
             except InputError as error:
                 log.warning("Ignoring a value in the model's generation_config.json: %s", error)
+    for key, neutral in _NOT_FOLLOWED.items():
+        if generation_config.get(key) not in (None, [], neutral):
+            log.warning("Ignoring %s in the model's generation_config.json: not supported.", key)
     return defaults
 
 

@@ -10,7 +10,7 @@ from warmturn.models.source import ModelSource
 PleMode = Literal["device", "offload", "pull"]
 
 CompileMode = Literal["NONE", "INDUCTOR"]
-GraphMode = Literal["NONE", "PIECEWISE", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE"]
+GraphMode = Literal["NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE"]
 
 
 @dataclass(frozen=True)

@@ -122,8 +122,9 @@ class HubRepository(Source):
         if isinstance(error, errors.HfHubHTTPError):
             status = error.response.status_code
             if status in (401, 403, 404):
+                at = "" if self._revision == "main" else f" at revision {self._revision!r}"
                 return (
-                    f"{name} is neither a folder here nor a model that the hub will give you "
+                    f"{name} is neither a folder here nor a model that the hub will give you{at} "
                     f"(HTTP {status}). Check the spelling; for a private model, set HF_TOKEN."
                 )
             return f"The hub answered HTTP {status} for {name}. Try again later."

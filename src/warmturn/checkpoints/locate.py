@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
+from urllib.parse import unquote
 
 from warmturn.checkpoints.cache import cached_snapshot
 from warmturn.checkpoints.files import Folder, MissingFileError, Source
@@ -17,7 +18,10 @@ Opened = TypeVar("Opened")
 
 _WORD = r"\w(?:[\w.-]{0,94}\w)?"
 _HUB_NAME = re.compile(rf"(?:{_WORD}/)?{_WORD}", re.ASCII)
-_HUB_ADDRESS = re.compile(r"(?:https://)?(?:huggingface|hf)\.co/")
+_HUB_ADDRESS = re.compile(  # As a browser shows it: of a model, a revision or a GGUF file.
+    r"(?:https://)?(?:huggingface|hf)\.co/(?P<name>[^?]+?)"
+    r"(?:/(?:tree|blob|resolve)/(?P<revision>[^/?]+)(?:/(?P<file>[^?]+\.gguf))?)?/?(?:\?.*)?"
+)
 
 
 def locate(
@@ -34,7 +38,10 @@ def locate(
         return read(Folder(path, name, on_progress), None)
     if os.path.isfile(path):
         return read(Folder(path.parent, str(path.parent), on_progress), path.name)
-    repository, _, choice = _HUB_ADDRESS.sub("", name, count=1).partition(":")
+    address = _HUB_ADDRESS.fullmatch(name)
+    repository, _, choice = (address["name"] if address else name).partition(":")
+    if address and address["revision"]:
+        revision, choice = revision or unquote(address["revision"]), unquote(address["file"] or "")
     if choice and os.path.isdir(folder := os.path.expanduser(repository)):
         return read(Folder(Path(folder), repository, on_progress), choice)
     if not _HUB_NAME.fullmatch(repository) or repository.endswith((".gguf", ".safetensors")):

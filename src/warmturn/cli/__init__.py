@@ -65,12 +65,17 @@ def _run(arguments: Sequence[str]) -> int:
     if list(arguments) in ([], ["-h"], ["--help"]):
         print(_overview())
         return 0
-    from cyclopts import CycloptsError
+    from cyclopts import CycloptsError, UnusedCliTokensError
 
     try:
         command, bound, _ = build_app().parse_args(
             arguments, print_error=False, exit_on_error=False
         )
+    except UnusedCliTokensError as error:
+        raise InputError(
+            f"Nothing takes {' '.join(error.unused_tokens or ())!r:.80}. Put a flag before it, or "
+            "quotes around a value that has spaces. --help lists the flags."
+        ) from None
     except CycloptsError as error:
         raise InputError(str(error)) from None
     result = command(*bound.args, **bound.kwargs)

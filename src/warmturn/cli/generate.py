@@ -38,7 +38,7 @@ def generate(
     *,
     prompt: Text = None,
     input: Text = None,
-    output: Path | None = None,
+    output: Annotated[Path | None, Parameter(allow_leading_hyphen=True)] = None,
     prompt_template: Text = None,
     format: Format = "auto",
     encoding: str | None = None,
@@ -61,7 +61,7 @@ def generate(
     input
         A file of rows: JSON Lines, JSON, CSV or text, gzipped or not. - is standard input.
     output
-        The JSON Lines file to write, one result a row. By default, standard output.
+        The JSON Lines file to write, one result a row. By default, or as -, standard output.
     prompt_template
         Builds each prompt from a row's columns, as in 'Summarise: {text}'.
     format
@@ -79,15 +79,21 @@ def generate(
         raise InputError("Give either --prompt TEXT or --input FILE.")
     if input is None and (prompt_template, format, encoding) != (None, "auto", None):
         raise InputError("--prompt-template, --format and --encoding describe an --input file.")
-    if input is not None and as_json and output is None:
+    if output is not None and str(output).startswith("--"):
+        raise InputError(f"--output needs a file's name before {output}.")
+    is_rows, output = output is not None, None if output == Path("-") else output
+    if (input is not None or is_rows) and as_json and output is None:
         raise InputError("--json prints the job's summary, so the rows need an --output file.")
     destination = Destination(output, resume, overwrite)
     destination.check(input)
     task = _task(reply, framing, server, engine, repeatable=input is not None)
-    prompts = Prompts(prompt_template, raw=task.raw)
+    prompts = Prompts(prompt_template, raw=task.raw, notify=stderr.print)
+    for flag, values in (("--stop", reply.stop), ("--prompt-template", [prompt_template or ""])):
+        if any("\\n" in value and "\n" not in value for value in values or ()):
+            stderr.print(f"\\n in {flag} is a backslash and an n. For a line break, write $'\\n'.")
     if prompt is not None:
         text = _prompt_text(prompt)
-        if output is None:
+        if not is_rows:
             _answer(text, model, task, server, engine, as_json)
             return 0
         rows = iter([Row(1, {"prompt": text})])

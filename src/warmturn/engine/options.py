@@ -4,6 +4,7 @@ import difflib
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
+from numbers import Integral
 from typing import Any, Literal, get_args, get_origin
 
 from warmturn.backends.identity import KEYS, ROLES
@@ -14,6 +15,15 @@ from warmturn.errors import ConfigError
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 _LISTS = {"lora_modules": "NAME=PATH", "expect": "KEY=VALUE"}
+
+_OTHER_NAMES = {  # As in vLLM and llama.cpp.
+    "enable_lora": "Leave it out: adapters are on unless max_loras is 0.",
+    "enable_chunked_prefill": "Leave it out: prompts are always computed in chunks.",
+    "enforce_eager": "Leave it out, or with the torch backend set graph_mode to NONE.",
+    "trust_remote_code": "Leave it out: a model's own code is never run.",
+    "seed": "Set it in a GenerationConfig.",
+    "n_ctx": "Use max_model_len.",
+}
 
 _MINIMUMS = {
     "threads": 1,
@@ -170,10 +180,14 @@ class EngineOptions:
         given: dict[str, Any] = {}
         for name, value in keywords.items():
             if name not in names:
-                hint = did_you_mean(name, names)
+                hint = (
+                    f" {_OTHER_NAMES[name]}" if name in _OTHER_NAMES else did_you_mean(name, names)
+                )
                 raise ConfigError(f"{name} is not an engine option.{hint}", param=name)
             if name in ("draft_model", "kv_cache_dir") and isinstance(value, os.PathLike):
                 given[name] = os.fspath(value)
+            elif is_whole(value):
+                given[name] = int(value)
             elif value is not None:
                 given[name] = _listed(value) if name in _LISTS else value
         return cls(**given)
@@ -216,6 +230,11 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence to append to an error, or nothing if no known word is close."""
     close = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
+
+
+def is_whole(value: object) -> bool:
+    """True for numpy's integers too."""
+    return isinstance(value, Integral) and not isinstance(value, bool)
 
 
 def _listed(modules: object) -> object:

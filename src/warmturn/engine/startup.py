@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -28,7 +29,7 @@ from warmturn.engine.sizing import WORKING_BYTES, Sizes, choose_sizes
 from warmturn.engine.speculation.setup import DraftModel, choose_ple_mode, speculate
 from warmturn.engine.stepper import Stepper
 from warmturn.engine.tier import DiskTier
-from warmturn.errors import ConfigError
+from warmturn.errors import ConfigError, ModelError
 from warmturn.kv.disk import DiskStore, private_folder
 from warmturn.models.model import Model
 from warmturn.models.source import ModelSource
@@ -92,6 +93,7 @@ def load(
     model = source.build(checkpoint.preview() if remote else checkpoint)
     text = TextModel.from_checkpoint(checkpoint, chat_template=chat_template)
     generation_config = checkpoint.read_json("generation_config.json")
+    end_token_ids = _end_token_ids(checkpoint, generation_config, text, model.vocab_size)
     draft = DraftModel.open(options, model, text, observer.progress)
     if prepared:
         checkpoint.assume_fingerprint(prepared.fingerprint)
@@ -123,7 +125,6 @@ def load(
     except BaseException:
         backend.close()
         raise
-    end_token_ids = _end_token_ids(checkpoint, generation_config, text, model.vocab_size)
     info = ModelInfo(
         text=text,
         grammars=Grammars(text, end_token_ids),
@@ -248,11 +249,20 @@ def _scheduler(options: EngineOptions, model: Model, sizes: Sizes) -> core.Sched
 def _end_token_ids(
     checkpoint: Checkpoint, generation_config: dict[str, Any], text: TextModel, vocab_size: int
 ) -> frozenset[int]:
-    ids: list[Any] = list(text.end_token_ids)
-    for config in (generation_config, checkpoint.config):
+    """An id outside the vocabulary, such as the -1 of some configs, can never be drawn."""
+    ids = list(text.end_token_ids)
+    configs = {"generation_config.json": generation_config, "config.json": checkpoint.config}
+    for file, config in configs.items():
         listed = config.get("eos_token_id")
-        ids += listed if isinstance(listed, list) else [listed]
-    return frozenset(token for token in ids if type(token) is int and 0 <= token < vocab_size)
+        for token in listed if isinstance(listed, list) else [listed]:
+            if whole := re.fullmatch(r"(-?[0-9]{1,18})(\.0)?", str(token).strip()):  # "2" and 2.0.
+                ids.append(int(whole[1]))
+            elif token is not None:
+                raise ModelError(
+                    f"{file} of {checkpoint.name} sets eos_token_id to {listed!r:.80}, "
+                    "but it must be a token id or a list of them. Correct it."
+                )
+    return frozenset(token for token in ids if 0 <= token < vocab_size)
 
 
 def _hash(value: object) -> str:

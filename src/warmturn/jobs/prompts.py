@@ -1,12 +1,16 @@
 """Turns a row's columns into a request: by a template, or by their names."""
 
+import ast
 import json
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping
-from functools import lru_cache
+import warnings
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
+from functools import cache, lru_cache
 from typing import Any
 
+from warmturn.api.names import SETTINGS
 from warmturn.errors import InputError
 
 Request = dict[str, Any]
@@ -17,6 +21,7 @@ _LIKELY = ("question", "input", "text", "content")  # Taken only if there is jus
 _STRUCTURED = ("history", "tools", "chat_template_kwargs")
 _PLAIN = ("system", "tool_choice", "tools_prompt", "adapter")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+_MAX_PYTHON_CHARS = 2**20  # Its parser takes hundreds of bytes a character.
 
 _COLUMN = r"""\{(?P<column>[^{}"'\n]*[^{}"'\s][^{}"'\n]*)\}"""
 _WITH_ESCAPES = re.compile(r"\{\{|\}\}|" + _COLUMN)
@@ -29,7 +34,14 @@ def fold(name: str) -> str:
 
 
 class Prompts:
-    def __init__(self, template: str | None, *, raw: bool = False) -> None:
+    def __init__(
+        self,
+        template: str | None,
+        *,
+        raw: bool = False,
+        notify: Callable[[str], object] = lambda _: None,
+    ) -> None:
+        self._notify_once = cache(notify)
         self._template = template
         self._raw = raw
         # A template with bare braces of its own, such as a JSON example, has no escapes.
@@ -68,6 +80,8 @@ class Prompts:
     def request(self, fields: Mapping[str, Any]) -> Request:
         if self._template is not None:
             return {"query": self._fill(self._template, fields)}
+        if isinstance(body := fields.get("body"), dict) and not self.is_header(fields):
+            fields = body  # A request of OpenAI's batch files.
         row = {fold(name): value for name, value in fields.items() if not _is_blank(value)}
         request = self._prompt(row, fields)
         for key in (*_STRUCTURED, *_PLAIN):
@@ -75,7 +89,20 @@ class Prompts:
                 request[key] = _structure(key, value) if key in _STRUCTURED else value
         if self._raw and (extra := request.keys() - {"query", "adapter"}):
             raise InputError(f"{min(extra)} needs the chat template. Leave out --raw.")
+        self._warn(row, request)
         return request
+
+    def _warn(self, row: Mapping[str, Any], request: Request) -> None:
+        """Of what a row may be expected to do, and does not."""
+        for name in SETTINGS:
+            if fold(name) in row:
+                self._notify_once(f"A row's {name} is only copied to the output. Use a flag.")
+        match request.get("messages"):
+            case [*_, {"role": "assistant"}]:
+                self._notify_once(
+                    "Rows that end with an assistant's message are continued, not answered again. "
+                    "For a new answer, remove that message."
+                )
 
     def _prompt(self, row: Mapping[str, Any], fields: Mapping[str, Any]) -> Request:
         present = set(map(fold, fields))
@@ -129,16 +156,21 @@ def _as_text(value: Any) -> str:
 
 
 def _structure(name: str, value: Any) -> Any:
-    """A table's cell holds a list or an object as JSON text."""
+    """A table's cell holds a list or an object as JSON text, or as pandas writes it: in Python."""
     if not isinstance(value, str):
         return value
-    try:
+    with suppress(ValueError, RecursionError):
         return json.loads(value)
-    except (ValueError, RecursionError):
-        raise InputError(
-            f"The column {name!r} must hold JSON, but is {value!r:.80}. "
-            "If it is ordinary text, use --prompt-template."
-        ) from None
+    if value.startswith(("[", "{")) and len(value) <= _MAX_PYTHON_CHARS:
+        with (
+            suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            return json.loads(json.dumps(ast.literal_eval(value)))
+    raise InputError(
+        f"The column {name!r} must hold JSON, but is {value!r:.80}. "
+        "If it is ordinary text, use --prompt-template."
+    )
 
 
 def _messages(messages: Any) -> Any:

@@ -74,6 +74,8 @@ class TextModel:
         digest = hashlib.sha256(definition.encode(errors="replace"))
         digest.update(json.dumps([config, templates], sort_keys=True).encode())
         tokenizer = Tokenizer(definition, config)
+        if chat_template is not None:
+            _check_shows_messages(Template(templates["default"], tokenizer.named_tokens))
         return cls(tokenizer, templates, checkpoint.name, digest.hexdigest()[:32])
 
     @property
@@ -176,3 +178,17 @@ def _find_template(given: str, own: Mapping[str, str]) -> str:
             f"Give Jinja source or the path of a UTF-8 file{names}.",
             param="chat_template",
         ) from None
+
+
+def _check_shows_messages(template: Template) -> None:
+    """Jinja writes an unknown name as nothing, so a misspelt one would drop every message."""
+    try:
+        texts = {template.render([{"role": "user", "content": word}], {}) for word in ("a", "b")}
+    except InputError:  # It needs more than this, and will say so when it is used.
+        return
+    if len(texts) == 1:
+        raise ConfigError(
+            "chat_template leaves out the user's message. Write each one, as in "
+            "{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}.",
+            param="chat_template",
+        )

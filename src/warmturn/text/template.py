@@ -82,7 +82,7 @@ class Template:
         except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
             line = f" on line {error.lineno}" if hasattr(error, "lineno") else ""
             raise ModelError(
-                f"The chat template is not valid Jinja{line}: {error} "
+                f"The chat template is not valid Jinja{line}: {str(error).rstrip('.')}. "
                 "Give a working one as chat_template.",
                 param="chat_template",
             ) from None

@@ -9,7 +9,7 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, normalizers
 
-from warmturn.errors import InputError, ModelError
+from warmturn.errors import InputError, ModelError, WarmturnError
 from warmturn.text.guard import BREAK, Guard, escape, unescaping_normalizers
 
 # Only batch calls release the GIL. Ours hold one text each, which needs no pool of threads.
@@ -160,6 +160,11 @@ class Tokenizer:
 
 
 def _load(definition: str) -> tokenizers.Tokenizer:
+    if not tokenizers.__version__.startswith("0."):
+        raise WarmturnError(
+            f"tokenizers {tokenizers.__version__} is installed, but warmturn needs an earlier one. "
+            "Run: pip install 'tokenizers<1'"
+        )
     try:
         inner = tokenizers.Tokenizer.from_str(definition)
     except Exception as error:  # The library raises nothing more specific.

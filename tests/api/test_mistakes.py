@@ -1,0 +1,103 @@
+"""Habits from other libraries, and configs edited by hand: none is ignored in silence."""
+
+import pickle
+
+import numpy as np
+import pytest
+import tokenizers
+
+import warmturn
+from tests.engine.support import edited_model, greedy
+from tests.tiny import tiny_model
+from warmturn import LLM, GenerationConfig
+from warmturn.errors import ConfigError, InputError, ModelError, WarmturnError
+from warmturn.release import release
+
+
+@pytest.fixture(scope="module")
+def llm():
+    with LLM(tiny_model(), threads=1, max_model_len=np.int64(64)) as llm:
+        yield llm
+
+
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json"])
+@pytest.mark.parametrize("written", ["77", 77.0, [-1, None, " 77", 10**6]])
+def test_an_end_token_stops_however_it_is_written(start, tmp_path, file, written):
+    llm = start(edited_model(tmp_path, tiny_model(), file, eos_token_id=written))
+    [output] = llm.generate("Hi", greedy(3, ignore_eos=False, logit_bias={77: 100}))
+    assert (output.token_ids, output.finish_reason) == ([77], "stop")
+
+
+@pytest.mark.parametrize("written", ["</s>", 2.5, True, [[2]]])
+def test_an_end_token_that_is_no_id_is_refused(start, tmp_path, written):
+    model = edited_model(tmp_path, tiny_model(), "generation_config.json", eos_token_id=written)
+    with pytest.raises(ModelError, match=r"generation_config.json of .* sets eos_token_id to"):
+        start(model)
+
+
+def test_a_models_settings_are_followed_or_named(start, tmp_path, caplog):
+    own = {"stop_strings": ["b"], "no_repeat_ngram_size": 3, "typical_p": 1.0, "bad_words_ids": []}
+    llm = start(edited_model(tmp_path, tiny_model(), "generation_config.json", **own))
+    assert llm.generate("Hi", greedy(9, regex="abc"))[0].text == "a"
+    assert llm.generate("Hi", greedy(9, regex="abc", stop=[]))[0].text == "abc"
+    [warning] = [message for message in caplog.messages if "Ignoring" in message]
+    assert "no_repeat_ngram_size" in warning
+
+
+class Frame(list):
+    columns = ("prompt",)
+
+
+class Feed:
+    def __aiter__(self):
+        return self
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda llm: llm.infer({"query": "a", "max_tokens": 1}), "not read from a request"),
+        (lambda llm: llm.infer({"query": "a"}, generation_config=None), "Did you mean config"),
+        (lambda llm: llm.generate("a", lora_request=None), "Did you mean adapter"),
+        (lambda llm: llm.generate(Frame(["prompt"])), "This is a table"),
+        (lambda llm: llm.generate_each(Frame(["prompt"])), "This is a table"),
+        (lambda llm: llm.infer_each(Feed()), "async iterable"),
+        (lambda llm: llm.load_adapter("a", None), "a name or a path"),
+        (lambda llm: llm.unload_adapter(None), "a name or a path"),
+        (lambda _: GenerationConfig(64), "only keywords"),
+    ],
+)
+def test_a_mistaken_call_says_what_to_do(llm, call, message):
+    with pytest.raises(InputError, match=message):
+        call(llm)
+
+
+def test_numpy_integers_are_whole_numbers(llm):
+    assert type(llm.max_model_len) is int
+    assert len(llm.generate("a", greedy(2), priority=np.int8(1))[0].token_ids) == 2
+
+
+@pytest.mark.parametrize(
+    "source", ["{{ prompt }}:", "{% for m in messages %}{{ m.text }}{% endfor %}"]
+)
+def test_a_template_that_drops_the_message_is_refused(start, source):
+    with pytest.raises(ConfigError, match="leaves out the user's message"):
+        start(chat_template=source)
+
+
+def test_an_incompatible_tokenizers_is_named(start, monkeypatch):
+    model = tiny_model()
+    monkeypatch.setattr(tokenizers, "__version__", "1.0.0")
+    with pytest.raises(WarmturnError, match="pip install 'tokenizers<1'"):
+        start(model)
+
+
+def test_objects_print_and_pickle_or_say_why_not(llm):
+    config = GenerationConfig(max_new_tokens=2, logprobs=1)
+    assert repr(config) == "GenerationConfig(max_new_tokens=2, logprobs=1)"
+    assert repr(llm) == f"<LLM {llm.model!r}>"
+    assert warmturn.__version__ == release()
+    kept = config, llm.generate("a", config), llm.infer({"query": "a"}, config)
+    assert pickle.loads(pickle.dumps(kept)) == kept
+    with pytest.raises(TypeError, match="one in each process"):
+        pickle.dumps(llm)
