@@ -1,47 +1,34 @@
 """Which file builds which `model_type`."""
 
-from collections.abc import Callable
+from importlib import import_module
 
 from warmturn.checkpoints.base import Checkpoint
 from warmturn.errors import ConfigError, ModelError
-from warmturn.models import (
-    gemma3,
-    gemma4,
-    gpt2,
-    gpt_oss,
-    llama,
-    mellum,
-    mistral,
-    qwen2,
-    qwen3,
-    qwen3_5,
-    qwen3_moe,
-    qwen4,
-)
 from warmturn.models.config import Config
 from warmturn.models.model import Model
 from warmturn.models.weights import Scope
 
-FAMILIES: dict[str, Callable[[Config, Scope], Model]] = {
-    "gemma3": gemma3.build,
-    "gemma4": gemma4.build,
-    "gemma4_unified": gemma4.build_unified,
-    "gpt2": gpt2.build,
-    "gpt_oss": gpt_oss.build,
-    "llama": llama.build,
-    "mellum": mellum.build,
-    "ministral": mistral.build,
-    "mistral": mistral.build,
-    "qwen2": qwen2.build,
-    "qwen2_5_vl": qwen2.build_vl,
-    "qwen3": qwen3.build,
-    "qwen3_5": qwen3_5.build,
-    "qwen3_5_moe": qwen3_5.build_moe,
-    "qwen3_moe": qwen3_moe.build,
-    "qwen3_vl": qwen3.build_vl,
-    "qwen4": qwen4.build_dense,
-    "qwen4_exp": qwen4.build,
-    "qwen4_moe": qwen4.build,
+# Each is module.function. Only the module that is needed is imported, which shortens a start.
+FAMILIES = {
+    "gemma3": "gemma3.build",
+    "gemma4": "gemma4.build",
+    "gemma4_unified": "gemma4.build_unified",
+    "gpt2": "gpt2.build",
+    "gpt_oss": "gpt_oss.build",
+    "llama": "llama.build",
+    "mellum": "mellum.build",
+    "ministral": "mistral.build",
+    "mistral": "mistral.build",
+    "qwen2": "qwen2.build",
+    "qwen2_5_vl": "qwen2.build_vl",
+    "qwen3": "qwen3.build",
+    "qwen3_5": "qwen3_5.build",
+    "qwen3_5_moe": "qwen3_5.build_moe",
+    "qwen3_moe": "qwen3_moe.build",
+    "qwen3_vl": "qwen3.build_vl",
+    "qwen4": "qwen4.build_dense",
+    "qwen4_exp": "qwen4.build",
+    "qwen4_moe": "qwen4.build",
 }
 
 GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
@@ -68,7 +55,9 @@ def build_model(
         config.require(per_layer_config={})
     if not family.startswith("gemma"):
         config.require(final_logit_softcapping=None)
-    model = FAMILIES[family](config, Scope(checkpoint))
+    module, _, function = FAMILIES[family].partition(".")
+    build = getattr(import_module(f"warmturn.models.{module}"), function)
+    model: Model = build(config, Scope(checkpoint))
     if mtp and model.predictor is None:
         raise ConfigError(
             f"{checkpoint.name} is a {family} model, which has no multi-token prediction layer: "

@@ -76,7 +76,9 @@ def create(
             url = host.listen(_TRIAL)
             host.try_out(ticket)
         with step("oracle"):
-            answer = oracle.ask(url, ticket, oracle.PROMPT)
+            # A second token tries the step that decodes, which on torch is code of its own.
+            count = 1 if numerics["backend"] == "native" else 2
+            answer = oracle.ask(url, ticket, oracle.PROMPT, count)
             host.forget(answer)
         with step("warm"):
             for remark in host.load(draft.path) if asked.url else ():

@@ -15,11 +15,11 @@ TOLERANCE = 0.25
 TIMEOUT_S = 600
 
 
-def ask(url: str, ticket: str, prompt: str, api_key: str | None = None) -> Oracle:
+def ask(url: str, ticket: str, prompt: str, count: int, api_key: str | None = None) -> Oracle:
     """With `echo`, the prompt is scored too, and so never read from the cache."""
     body = {
         "prompt": prompt,
-        "max_tokens": 2,
+        "max_tokens": count,
         "temperature": 0,
         "ignore_eos": True,
         "echo": True,

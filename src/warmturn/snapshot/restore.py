@@ -95,10 +95,10 @@ def restore(
                 )
             host.try_out(ticket)
         with step("oracle"):
-            key = next(iter(options.api_key), None)
-            answer = oracle.ask(url, ticket, manifest.oracle.prompt, key)
+            key, recorded = next(iter(options.api_key), None), manifest.oracle
+            answer = oracle.ask(url, ticket, recorded.prompt, len(recorded.token_ids), key)
             is_exact = numerics["backend"] == "native" and not migrating
-            oracle.check(manifest.oracle, answer, 0 if is_exact else oracle.TOLERANCE)
+            oracle.check(recorded, answer, 0 if is_exact else oracle.TOLERANCE)
         with step("admit"):
             for remark in host.admit(snapshot.path, migrating):
                 note(remark)
