@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
+from statistics import fmean
 
 from servers import WARMTURN, print_markdown, replay, serving
 
@@ -70,15 +71,22 @@ def compare(arguments: argparse.Namespace, folder: Path) -> None:
             url = start(stack, [*WARMTURN, "serve", arguments.model, *options], mechanism, warm_up)
             for trace, (live_flags, flags) in loads.items():
                 name = f"{mechanism}.{trace.stem}"
-                live = replay(trace, url, folder / f"{name}.live.jsonl", *live_flags)
+                lives = [
+                    replay(trace, url, folder / f"{name}.live-{number}.jsonl", *live_flags)
+                    for number in range(arguments.repeats)
+                ]
                 output = folder / f"{name}.simulated.jsonl"
                 simulated = warmturn(
                     "simulate", cluster, "--trace", trace, *flags, "--output", output
                 )
                 row = {"Cluster": mechanism, "Load": trace.stem}
                 for label, figure in FIGURES.items():
-                    real, predicted = figure(live), figure(simulated)
-                    row[label] = f"{real:,.1f} / {predicted:,.1f} ({predicted / real - 1:+.1%})"
+                    reals, predicted = [figure(live) for live in lives], figure(simulated)
+                    shown, error = (
+                        ", ".join(f"{x:,.1f}" for x in reals),
+                        predicted / fmean(reals) - 1,
+                    )
+                    row[label] = f"{shown} / {predicted:,.1f} ({error:+.1%})"
                 rows.append(row)
     print("Live / simulated (error)")
     print_markdown(rows)
@@ -90,6 +98,7 @@ def main() -> None:
     parser.add_argument("--quantization", default="int8")
     parser.add_argument("--threads", type=int, default=1, help="of each worker")
     parser.add_argument("--mechanisms", nargs="+", default=["pd-colo", "pd-disaggregation"])
+    parser.add_argument("--repeats", type=int, default=2, help="of each live replay")
     parser.add_argument("--keep", type=Path, help="a folder for the runs; a profile there is used")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -28,7 +28,8 @@ from warmturn.workload.trace import Trace
 
 _ROUNDS = 3
 _FIXED = 6  # The unknowns before the slopes.
-_NOISE = 0.05  # An error beyond this share counts for less, as a hiccup of the machine would be.
+_NOISE = 0.4
+"""An error beyond this share counts for less. A machine's usual slow spells count in full."""
 _SMOOTHNESS = 0.05
 
 

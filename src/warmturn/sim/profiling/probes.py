@@ -44,16 +44,17 @@ def steps(longest: int, batch: int) -> Trace:
     """No sequence is longer than `longest`, and at most `batch` run at once."""
     cold = [[[(length, _REPLY)]] for length in _doubling(3, longest // 4)]
     # One session grows to the longest, by large and small turns.
-    large = max(1, longest // 4 - 3 * _REPLY - 20)
-    growing = [(large, _REPLY), (16, _REPLY), (4, _REPLY)] * 4
-    together = [[[(2, _LONG_REPLY)] * 2] * size for size in _doubling(2, batch) if size <= batch]
+    small = [longest // 32, longest // 64, longest // 256]
+    large = longest // 4 - sum(small) - 4 * _REPLY
+    growing = [(new, _REPLY) for new in (large, *small)] * 4
+    together = [[[(2, 2 * _LONG_REPLY)]] * size for size in _doubling(2, batch) if size <= batch]
     # Long contexts side by side, with prompts beside decodes.
     each = longest // _SESSIONS
     mixed = [
         [(max(1, each * (3 + number) // 8), _LONG_REPLY + 3 * number), (each // 8 + 1, _LONG_REPLY)]
         for number in range(min(_SESSIONS, batch))
     ]
-    return _trace("steps", [*cold, *together, [growing], *cold, mixed])
+    return _trace("steps", [*cold, [growing], *together, *cold, mixed, [growing[:8]], *cold])
 
 
 def transfers(longest: int) -> Trace:
