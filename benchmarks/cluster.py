@@ -95,7 +95,8 @@ def mechanisms(args: argparse.Namespace, folder: Path) -> None:
 
 
 def hits(args: argparse.Namespace, folder: Path) -> None:
-    """The whole trace, scaled so that its longest turn fills one worker's cache."""
+    """The whole trace, scaled so that its longest turn fills one worker's cache. It is sent in
+    order, a few at a time, so the machine's speed matters little."""
     trace = converted(folder, "--max-model-len", SMALL_CACHE - 1)
     worker = [*WARMTURN, "serve", args.model, "--served-model-name", "model", "--threads", 1]
     worker += ["--kv-cache-tokens", SMALL_CACHE, "--enable-admin", *QUIET]
@@ -109,10 +110,12 @@ def hits(args: argparse.Namespace, folder: Path) -> None:
                     get(f"{url}/flush_cache")
                 with serving(*command) as router:
                     _wait_for_workers(router.url, count)
-                    flags = ["--api", args.api, "--time-scale", args.speed, "--salt", "a"]
+                    flags = ["--api", args.api, "--salt", "a", "--no-pace"]
+                    flags += ["--concurrency-limit", args.concurrency]
                     flags += ["--vocab-size", _card(urls[0])["vocab_size"]]
                     summary = replay(trace, router.url, folder / f"{count} {name}.jsonl", *flags)
                 row[name] = percent(summary["cache_hit_rate"])
+                print(row, file=sys.stderr)
             rows.append(row | {"Ideal": percent(summary["trace"]["ideal_cache_hit_rate"])})
     print_markdown(rows)
 
@@ -206,12 +209,12 @@ def main() -> None:
     for run in (mechanisms, overhead):
         parts[run].add_argument("--quantization", default="int8")
     parts[mechanisms].add_argument("--only", nargs="+", choices=MECHANISMS, default=MECHANISMS)
-    parts[mechanisms].add_argument("--requests", type=int, default=110)
+    parts[mechanisms].add_argument("--requests", type=int, default=90)
     parts[mechanisms].add_argument("--speed", type=float, default=5, help="of the trace's clock")
     parts[hits].add_argument("--sglang-router", type=Path, required=True)
     parts[hits].add_argument("--workers", type=int, nargs="+", default=[2, 3, 4])
     parts[hits].add_argument("--api", default="generate")
-    parts[hits].add_argument("--speed", type=float, default=80, help="of the trace's clock")
+    parts[hits].add_argument("--concurrency", type=int, default=4)
     parts[overhead].add_argument("--chats", type=int, default=20)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
