@@ -27,8 +27,9 @@ def warmturn(*words: object) -> str:
 
 
 def row(name: str, seconds: float, log: Path) -> dict[str, str]:
-    counts = re.search(r"(\d+) graphs compiled, (\d+) from", log.read_text()) or ("", "0", "0")
-    return {"start": name, "seconds": f"{seconds:.1f}", "compiled": counts[1], "cached": counts[2]}
+    counts = re.search(r"(\d+) graphs compiled, (\d+) from", log.read_text())
+    graphs = f"{counts[1]} compiled, {counts[2]} from the cache" if counts else "none logged"
+    return {"start": name, "seconds": f"{seconds:.1f}", "graphs": graphs}
 
 
 def main() -> None:

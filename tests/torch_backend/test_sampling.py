@@ -112,3 +112,15 @@ def test_guesses_are_checked_by_draws(start, native, calls):
     asked = mixed_requests(9)
     assert_same_answers(llm.generate(*asked), native().generate(*asked))
     assert calls["draws"] > llm.stats().accepted_tokens > 20
+
+
+def test_the_disk_tier_keeps_a_turn_that_stopped_with_a_step_in_flight(start, native, tmp_path):
+    prompt, right = tokens(100), native()
+    reply = right.generate([prompt], greedy(6, ignore_eos=True))[0].token_ids
+    options = {**TORCH, "async_scheduling": True, "kv_cache_dir": str(tmp_path / "kv")}
+    with start(**options) as first:
+        [turn] = first.generate([prompt], greedy(30, stop_token_ids=[reply[-1]]))
+    asked = [prompt + turn.token_ids + tokens(5)], greedy(3, logprobs=1)
+    [found] = start(**options).generate(*asked)
+    assert found.cached_tokens == len(prompt) + len(turn.token_ids) - 1
+    assert_same_answers([found], right.generate(*asked))

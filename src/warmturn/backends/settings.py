@@ -34,5 +34,6 @@ class BackendSettings:
     role: Role = "target"
     source: ModelSource | None = None  # From which another process builds the same model.
     ple_mode: PleMode = "device"
+    on_note: Callable[[str], None] | None = None  # Called with a line for the user, as it loads.
     on_load: Callable[[int, int], None] | None = None
     """Called with the bytes of weights loaded so far, and their total."""

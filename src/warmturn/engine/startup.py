@@ -87,6 +87,7 @@ def load(
         ray_address=options.ray_address,
         startup_dir=prepared.startup_dir if prepared else None,
         source=source,
+        on_note=observer.note,
         on_load=observer.load,
     )
     remote = checkpoint.download_bytes > 0
@@ -169,7 +170,7 @@ def _cast(checkpoint: Checkpoint, model: Model, draft: DraftModel | None) -> dic
 def _reload(
     options: EngineOptions, model: Model, settings: BackendSettings, sizes: Sizes
 ) -> Backend:
-    backend = _backend(options, model, replace(settings, on_load=None))
+    backend = _backend(options, model, replace(settings, on_note=None, on_load=None))
     try:
         backend.load(sizes.num_blocks)
     except BaseException:

@@ -77,8 +77,10 @@ class TorchBackend:
         counts = self._ask(Stage.reserve, num_blocks)
         new, cached = sum(each.new for each in counts), sum(each.cached for each in counts)
         if new or cached:
-            role = self._settings.role
-            log.info("compile[%s]: %d graphs compiled, %d from the cache", role, new, cached)
+            line = f"compile[{self._settings.role}]: {new} graphs compiled, {cached} from the cache"
+            log.info(line)
+            if self._settings.on_note:
+                self._settings.on_note(line)
         self._ranks.expect_heartbeats()
 
     def _start(self) -> None:

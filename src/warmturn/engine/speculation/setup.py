@@ -71,7 +71,7 @@ class DraftModel:
                 raise
             return backend
 
-        quietly = replace(settings, on_load=None)
+        quietly = replace(settings, on_note=None, on_load=None)
         return Runner(load(settings), 0, lambda: load(quietly))
 
     def _backend(self, target: Backend, settings: BackendSettings) -> Backend:

@@ -79,7 +79,8 @@ class Ranks:
             )
         dtype: Any = str(device.dtype).removeprefix("torch.")
         name = device.place.type if settings.ray_address else settings.device
-        shared = replace(settings, source=source, device=name, dtype=dtype, on_load=None)
+        quiet = replace(settings, on_note=None, on_load=None)
+        shared = replace(quiet, source=source, device=name, dtype=dtype)
         for other in self._others:
             self._listeners.append(threading.Thread(target=self._listen, args=[other], daemon=True))
             self._listeners[-1].start()
