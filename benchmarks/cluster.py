@@ -12,6 +12,7 @@ overhead: the same turns sent to a worker directly and through the router, alter
 import argparse
 import http.client
 import json
+import os
 import random
 import statistics
 import subprocess
@@ -152,12 +153,16 @@ def _wait_for_workers(url: str, count: int) -> None:
 
 def overhead(args: argparse.Namespace, folder: Path) -> None:
     """Each pair is one turn of two equal chats. The worker does the same work for both."""
-    worker = [*WARMTURN, "serve", args.model, "--threads", 1, "--no-idle-warming", *QUIET]
-    with (
-        serving(*worker, "--quantization", args.quantization) as direct,
-        serving(*WARMTURN, "route", "--worker", direct.url, *QUIET) as router,
-    ):
-        lines = [http.client.HTTPConnection(urlsplit(each.url).netloc) for each in (direct, router)]
+    engine = {"threads": 1, "quantization": args.quantization}
+    pool = Pool(options=engine, server={"idle_warming": False})
+    (file := folder / "one.toml").write_text(
+        format_cluster(Cluster(model=args.model, pools=(pool,)))
+    )
+    with serving(*WARMTURN, "up", file, *QUIET) as router:
+        if hasattr(os, "sched_setaffinity"):  # This client keeps off the worker's core too.
+            os.sched_setaffinity(0, os.sched_getaffinity(router.pid))
+        direct = json.loads(get(f"{router.url}/workers"))["workers"][0]["url"]
+        lines = [http.client.HTTPConnection(urlsplit(url).netloc) for url in (direct, router.url)]
         rng, pairs = random.Random(0), []
         for chat in range(args.chats):
             messages = []

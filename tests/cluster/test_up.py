@@ -167,7 +167,8 @@ def test_it_serves_with_keys_and_pinned_workers_and_stops_them_all(up):
     pids = [worker["process"]["pid"] for worker in workers]
     if len(machine.available_cores()) >= 2:
         assert [sorted(os.sched_getaffinity(pid)) for pid in pids] == machine.available_cores()[:2]
-    assert os.sched_getaffinity(router.process.pid) == os.sched_getaffinity(0)
+    spare = {cpu for core in machine.available_cores()[2:] for cpu in core}
+    assert os.sched_getaffinity(router.process.pid) == (spare or os.sched_getaffinity(0))
     groups = list(map(os.getpgid, pids))
     request = {"prompt": "Tell me", "max_tokens": 500, "ignore_eos": True, "stream": True}
     response = router.send("/v1/completions", request).getresponse()
@@ -186,7 +187,10 @@ def test_a_worker_from_a_snapshot_does_not_outlive_a_killed_up_even_frozen(up, t
     router = up('snapshot = "saved"')
     assert "qwen3" in router.ok("/v1/models")["data"][0]["id"]
     pid = router.ok("/workers")["workers"][0]["process"]["pid"]
-    assert pid in group_of(group := os.getpgid(pid))
+    group = os.getpgid(pid)
+    assert pid in group_of(group)
+    if len(machine.available_cores()) > 1:
+        assert not os.sched_getaffinity(pid) & os.sched_getaffinity(router.process.pid)
     os.kill(pid, signal.SIGSTOP)
     router.stop()
     until(lambda: not group_of(group))

@@ -1,6 +1,7 @@
 """`warmturn up`: a cluster file's workers and their router, until it is stopped."""
 
 import asyncio
+import os
 import signal
 import sys
 from collections.abc import Awaitable, Sequence
@@ -61,9 +62,12 @@ def up(
         _warn(message)
     specs = [worker for worker in workers if isinstance(worker, Spec)]
     raise_file_limit()
+    hosts: Hosts
     with ExitStack() as stack:
         if options.ray is None:
-            hosts: Hosts = ThisMachine(specs, options.pin, _warn)
+            hosts = here = ThisMachine(specs, options.pin, _warn)
+            if here.spare_cpus:  # Or the router would be woken on the core of a worker.
+                os.sched_setaffinity(0, here.spare_cpus)
         else:
             hosts = RayHosts(stack.enter_context(joined(options.ray)), specs, _warn)
         log_to(sys.stderr, log_level)

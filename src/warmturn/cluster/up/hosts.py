@@ -69,6 +69,7 @@ class ThisMachine:
             cpus = sorted(cpu for core in islice(free_cores, count) for cpu in core)
             visible = {GPUS_VARIABLE: ",".join(gpus)} if gpus else {}
             self.launches.append(launch_of(spec, count, cpus, **visible))
+        self.spare_cpus = [cpu for core in free_cores for cpu in core]
 
     async def place(self, index: int, timeout: float | None) -> Slot:
         return _LocalSlot(self.launches[index])
