@@ -12,10 +12,9 @@ from warmturn.errors import InputError
 from warmturn.sim.loads import ROUNDS, ClosedLoop
 from warmturn.workload.driver import Pacing
 from warmturn.workload.readers import ReadOptions
-from warmturn.workload.synth import MAX_REQUESTS
 from warmturn.workload.trace import Trace
 
-LEAST_ARRIVALS = 200
+LEAST_ARRIVALS, MOST_ARRIVALS = 200, 50_000  # At a rate, unless they are counted.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +70,7 @@ class Workload:
                 "Give --trace FILE, or --input-len, --output-len and --concurrency, or --rate in "
                 "place of --concurrency."
             )
-        arrivals = min(max(LEAST_ARRIVALS, math.ceil((rate or 0) * seconds)), MAX_REQUESTS)
+        arrivals = min(max(LEAST_ARRIVALS, math.ceil((rate or 0) * seconds)), MOST_ARRIVALS)
         count = self.requests or (ROUNDS * clients if clients else arrivals)
         ratio = 1.0 if self.length_ratio is None else self.length_ratio
         loop = ClosedLoop(self.input_len, self.output_len, clients or 1, count, ratio, seed)

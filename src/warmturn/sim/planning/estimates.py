@@ -72,7 +72,8 @@ class Estimate:
             if size > 1 and (step_s > targets.tpot_s or full_up):
                 break
             batch, reply_s = size, demand.output * step_s / min(size, kind.seats) / copies
-            spare = max(1 - step_s / targets.tpot_s, 0.05)
+            # A token that shares a step with a prompt is held up in every stage.
+            spare = max(1 - step_s / targets.tpot_s, 0.05) / plan.stages
             decode = max(decode, 1 / reply_s)
             both = max(both, min(1 / (prompt_s + reply_s), spare / prompt_s, prefill))
         rates = {"both": both, "prefill": prefill, "decode": decode}

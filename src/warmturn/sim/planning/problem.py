@@ -114,18 +114,3 @@ class Problem:
     gpu_memory_utilization: float = 0.9
     parameters: Parameters | None = None
     seed: int = 0
-
-
-def stored_dtype(config: Mapping[str, Any]) -> WeightDtype:
-    """The format of a checkpoint's weights."""
-    stored = config.get("quantization_config")
-    if not isinstance(stored, dict):
-        return "bf16"
-    method = str(stored.get("quant_algo") or stored.get("quant_method")).lower()
-    if method in ("awq", "gptq") and stored.get("bits", 4) == 4:
-        return "int4"
-    if method in ("mxfp4", "nvfp4"):
-        return "fp4"
-    if method == "fp8":
-        return "fp8"
-    raise InputError(f"The model is quantised by {method!r:.40}. Name its --weight-dtype.")
