@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from warmturn.cluster.adapters import Link, identify
-from warmturn.cluster.adapters.link import NotReady, connect, count, part
+from warmturn.cluster.adapters import Link, identify, link
+from warmturn.cluster.adapters.link import NotReady, count, part
 from warmturn.errors import InputError, WarmturnError
-from warmturn.replay import exchange, run
+from warmturn.replay import run
 from warmturn.replay.bare import BareWorkers
 from warmturn.replay.options import ReplayOptions, base_url
-from warmturn.replay.target import CALL_TIMEOUT_S, discover
+from warmturn.replay.target import CALL_TIMEOUT_S, connect, discover
 from warmturn.results.records import Record
 from warmturn.routing import RoutingSettings
 from warmturn.sim.costs.measured import Profile
@@ -83,11 +83,11 @@ class Profiler:
         return calibrate.fit_transfer(profile, trace, records)
 
     async def _describe(self, url: str, model: str | None, given: Mapping[str, int]) -> Profile:
-        async with exchange.connect(self.api_key) as http:
+        async with connect(self.api_key) as http:
             target = await discover(http, ReplayOptions(url=url, model=model))
             about = await target.ask("/server_info") or await target.ask("/props")
         try:
-            async with connect(CALL_TIMEOUT_S) as http:
+            async with link.connect(CALL_TIMEOUT_S) as http:
                 adapter = await identify(Link(http, base_url(url), self.api_key, CALL_TIMEOUT_S))
         except NotReady as error:
             raise WarmturnError(f"{url} cannot be profiled: {error}.") from None
