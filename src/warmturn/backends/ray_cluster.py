@@ -1,5 +1,6 @@
 """Joins a Ray cluster that is already running."""
 
+import logging
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,7 +28,7 @@ def joined(address: str) -> Iterator[Any]:
     try:
         if address != "auto":
             _knock(address)
-        ray.init(address, logging_level="WARNING", log_to_driver=False)
+        ray.init(address, logging_level=logging.WARNING, log_to_driver=False)
     except (OSError, ValueError, RuntimeError) as error:
         raise ConfigError(
             f"The Ray cluster at {address} cannot be joined. This machine must be one of its "

@@ -18,7 +18,8 @@ class _Actor(WorkerProcess):
     def __init__(self, launch: Launch) -> None:
         import ray
 
-        super().__init__(launch, ray.util.get_node_ip_address())
+        host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+        super().__init__(launch, host)
 
 
 class _RaySlot:

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from warmturn.cluster.file import Cluster, Pool
 from warmturn.cluster.fleet import MAX_WORKERS
@@ -95,7 +95,7 @@ def ignored(cluster: Cluster) -> Iterator[str]:
 def _role(pool: Pool) -> Role:
     if pool.role in ("attention", "ffn"):
         raise ConfigError(f"{pool.role} workers can only be simulated. Use both, or decode.")
-    return cast(Role, pool.role)
+    return pool.role
 
 
 def _spec(model: str, pool: Pool, router: RouterOptions, log_level: str) -> Spec:
