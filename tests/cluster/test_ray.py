@@ -54,7 +54,8 @@ class Node:
         self._holder = subprocess.Popen(
             ["unshare", *flags, "sh", "-c", script], stdout=subprocess.PIPE
         )
-        assert self._holder.stdout.readline()
+        with self._holder.stdout as said:
+            assert said.readline()
         (self.pid,) = children(self._holder.pid)
         self.address, self._folder = address, folder
         self.run("ip", "link", "set", "lo", "up")
@@ -86,7 +87,7 @@ class Node:
 
     def crash(self):
         self._holder.kill()
-        self._holder.communicate()
+        self._holder.wait()
 
 
 def children(pid):
