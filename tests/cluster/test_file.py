@@ -99,3 +99,12 @@ def test_commands_refuse_what_cannot_work(capsys, monkeypatch, arguments, messag
     monkeypatch.setattr("warmturn.cli.route.log_to", lambda *_: None)
     assert main(arguments.split()) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("adapters", ['"a=near"', '["a=near"]', '{ a = "near" }'])
+def test_adapters_and_constants_are_found_beside_the_file(tmp_path, adapters):
+    (near := tmp_path / "near").touch()
+    text = f'model = "m"\n[simulate]\nparameters = "near"\n[[workers]]\nlora_modules = {adapters}'
+    cluster = parse_cluster(text, tmp_path)
+    assert cluster.pools[0].options == {"lora_modules": [f"a={near}"]}
+    assert cluster.simulate == {"parameters": str(near)}

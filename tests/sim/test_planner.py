@@ -11,12 +11,13 @@ from warmturn.cli import main
 from warmturn.cluster.file import format_cluster, read_cluster
 from warmturn.sim.costs.measured import Profile, StepTimes
 from warmturn.sim.costs.shape import shape_of
+from warmturn.sim.costs.spellings import stored_dtype
 from warmturn.sim.costs.stored import Accuracy, write_stored
 from warmturn.sim.planning import engines
 from warmturn.sim.planning.commands import commands
 from warmturn.sim.planning.families import Family
 from warmturn.sim.planning.kinds import kinds_of
-from warmturn.sim.planning.problem import Load, Offer, Problem, Targets, stored_dtype
+from warmturn.sim.planning.problem import Load, Offer, Problem, Targets
 from warmturn.sim.planning.search import PLAIN_STICKY, Findings
 from warmturn.sim.planning.sizing import Task, least, size
 from warmturn.sim.planning.trials import Figures, Trial, try_out

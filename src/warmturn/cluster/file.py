@@ -106,6 +106,8 @@ def parse_cluster(text: str, folder: Path = Path()) -> Cluster:
     )
     routing, router = _router(_table(table.get("router", {}), "[router]"), pools)
     simulate = _table(table.get("simulate", {}), "[simulate]")
+    if isinstance(simulate.get("parameters"), str):
+        simulate["parameters"] = _beside(folder, simulate["parameters"])
     model = _beside(folder, model.strip())
     return Cluster(model=model, routing=routing, router=router, pools=pools, simulate=simulate)
 
@@ -198,6 +200,9 @@ def _pool(table: dict[str, Any], where: str, folder: Path) -> Pool:
         for name in keys.keys() & {"profile", "snapshot", "draft_model", "chat_template"}:
             if isinstance(keys[name], str):
                 keys[name] = _beside(folder, keys[name])
+    if (adapters := options.get("lora_modules")) is not None:
+        paths = EngineOptions.from_keywords({"lora_modules": adapters}).adapters()
+        options["lora_modules"] = [f"{name}={_beside(folder, x)}" for name, x in paths.items()]
     return Pool(**values, server=server, options=options)
 
 

@@ -12,11 +12,25 @@ from warmturn.sim.settings import PoolSettings
 
 
 def of_model(shape: Shape, longest: int) -> Iterator[str]:
+    for part, key in shape.left_out:
+        yield f"The model's {key} suggests {part}, which are left out of its size and its costs."
     if shape.max_positions and longest > shape.max_positions:
         yield (
             f"Requests reach {longest:,} tokens, but the model was made for "
             f"{shape.max_positions:,}. Set max_model_len to have the longer ones refused."
         )
+
+
+def of_handovers(cluster: Cluster) -> Iterator[str]:
+    """Where the simulation moves KV that real workers would not."""
+    mechanism, pools = cluster.routing.mechanism, [x for x in cluster.pools if x.role != "ffn"]
+    if mechanism == "pd-colo":
+        return
+    for key in ("engine", "kv_cache_dtype"):
+        if len(values := sorted({getattr(pool, key) for pool in pools})) > 1:
+            yield f"The pools differ in {key} ({', '.join(values)}). Real ones could not share KV."
+    if mechanism == "kvcache-centric" and any(pool.engine == "sglang" for pool in pools):
+        yield "Stock SGLang cannot run kvcache-centric: its decode workers cannot prefill."
 
 
 def of_gpus(

@@ -22,6 +22,7 @@ from warmturn.sim.costs.parameters import Parameters, read_parameters, shipped_p
 from warmturn.sim.costs.roofline import Roofline
 from warmturn.sim.costs.shape import Shape, read_config, shape_of
 from warmturn.sim.costs.split import SplitRoofline
+from warmturn.sim.defaults import with_machines, with_stored_weights
 from warmturn.sim.pools import Drafting, PoolPlan, TierPlan
 from warmturn.sim.settings import Failure, PoolSettings, Settings, read_settings
 from warmturn.workload.trace import TraceRequest
@@ -84,9 +85,10 @@ def prepare(
 ) -> Setup:
     """Raises `ConfigError` for a cluster that cannot run, such as one that does not fit."""
     settings = read_settings(cluster.simulate, Settings, "[simulate]")
+    cluster, assumed = with_machines(cluster)
     if shape is None:
-        revision = cluster.pools[0].options.get("revision")
-        shape = shape_of(read_config(cluster.model, revision), cluster.model)
+        config = read_config(cluster.model, cluster.pools[0].options.get("revision"))
+        shape, cluster = shape_of(config, cluster.model), with_stored_weights(cluster, config)
     if parameters is None and any(pool.hardware for pool in cluster.pools):
         own = settings.parameters
         parameters = read_parameters(Path(own)) if own else shipped_parameters()
@@ -98,7 +100,7 @@ def prepare(
             raise ConfigError(
                 f"No worker is named {failure.worker!r:.80}. They are {names[0]} to {names[-1]}."
             )
-    warnings = list(dict.fromkeys(builder.warnings))
+    warnings = list(dict.fromkeys([*assumed, *builder.warnings, *caveats.of_handovers(cluster)]))
     return Setup(cluster.routing, pools, settings.failures, warnings, seed)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from warmturn.checkpoints.files import parse_json
 from warmturn.core.state import FullAttention, Recurrent, SlidingWindow, StateKind
 from warmturn.errors import ModelError
+from warmturn.sim.costs.spellings import signs, usual_keys
 
 MAX_CONFIG_BYTES = 2**24
 MAX_LAYERS = 4096
@@ -63,6 +64,7 @@ class Shape:
     active_experts: int
     expert_width: int
     tied: bool
+    left_out: tuple[tuple[str, str], ...] = ()  # Parts that are not costed, and their keys.
 
     @property
     def expert_weights(self) -> int:
@@ -106,8 +108,7 @@ def read_config(model: str, revision: str | None = None) -> dict[str, Any]:
 
 class _Config:
     def __init__(self, values: Mapping[str, Any], name: str) -> None:
-        text = values.get("text_config")
-        self.values, self.name = {**values, **(text if isinstance(text, dict) else {})}, name
+        self.values, self.name = usual_keys(values), name
         self.type = str(self.values.get("model_type", ""))
 
     def size(self, *keys: str, default: int | None = None) -> int:
@@ -150,6 +151,7 @@ def shape_of(values: Mapping[str, Any], name: str) -> Shape:
     mlp = _mlp(config, hidden, layers)
     attention["unsplit_weights"] += mlp["expert_layers"] * mlp["experts"] * hidden
     windowed = "window" in kinds
+    costed = {"experts": mlp["experts"], "recurrent layers": recurrent}
     return Shape(
         layers=layers,
         hidden=hidden,
@@ -158,10 +160,11 @@ def shape_of(values: Mapping[str, Any], name: str) -> Shape:
         full_layers=kinds.count("full"),
         window_layers=kinds.count("window"),
         recurrent_layers=recurrent,
-        window=config.size("sliding_window", "attention_chunk_size") if windowed else 0,
+        window=config.size("sliding_window") if windowed else 0,
         sparse=any(key.startswith("index") and value for key, value in config.values.items()),
         state_values=state_values,
         tied=bool(config.values.get("tie_word_embeddings", config.type.startswith(_TIED))),
+        left_out=tuple(each for each in signs(config.values).items() if not costed.get(each[0])),
         **attention,
         **mlp,
     )
@@ -183,12 +186,13 @@ def _layer_kinds(config: _Config, layers: int) -> list[str]:
     for key in ("hybrid_override_pattern", "layers_block_type"):
         if key in config.values:
             raise config.error(f"{key} is not understood, but layer_types would be")
+    if attending := config.numbers("attn_layer_indices"):
+        return ["full" if layer in attending else "recurrent" for layer in range(layers)]
     other, period = "recurrent", config.optional("full_attention_interval", "attn_layer_period")
     if not period:
         if not config.optional("sliding_window") or not config.values.get("use_sliding_window", 1):
             return ["full"] * layers
-        usual = {"gemma2": 2, "gpt_oss": 2, "gemma3": 6, "gemma3_text": 6}.get(config.type, 0)
-        other, period = "window", config.size("sliding_window_pattern", default=usual)
+        other, period = "window", config.optional("sliding_window_pattern")
     return ["full" if period and (layer + 1) % period == 0 else other for layer in range(layers)]
 
 
