@@ -21,6 +21,7 @@ _given: list[tuple[Problem, Load]] = []  # In a child: the problem and its sampl
 class Crew:
     def __init__(self, problem: Problem, sample: Load, jobs: int, progress: Progress) -> None:
         self._given, self._progress = (problem, sample), progress
+        self._strangers = set(multiprocessing.active_children())
         self._pool = None
         if jobs > 1:
             context = multiprocessing.get_context("spawn")
@@ -28,7 +29,7 @@ class Crew:
 
     def close(self) -> None:
         if self._pool:
-            self._pool.shutdown(wait=False, cancel_futures=True)
+            self._pool.shutdown()
 
     def run(self, stage: str, tasks: Sequence[Task], whole: bool) -> list[Trial]:
         """On the whole load, or on its sample."""
@@ -49,6 +50,10 @@ class Crew:
             raise WarmturnError(
                 "A process of the search was killed, perhaps for memory. Lower --jobs."
             ) from None
+        except BaseException:
+            for child in set(multiprocessing.active_children()) - self._strangers:
+                child.kill()
+            raise
         return [trial for future in futures for trial in future.result()]
 
 

@@ -61,6 +61,8 @@ class Estimate:
         copies, budget = plan.copies, kind.budget
         full = _prompt_stages(plan, budget, int(demand.position), copies)
         prompt_s = max(full) * demand.new / budget / copies
+        lone = _prompt_stages(plan, budget, int(demand.position), 1)
+        lone_s = max(lone) * demand.new / budget
         first_s = plan.cost.delays.request_s + sum(_prompt_stages(plan, *demand.long, 1))
         slack = max(targets.ttft_s - first_s, targets.ttft_s / 20)
         prefill = slack / (slack + prompt_s * copies) / prompt_s  # The rest goes to queueing.
@@ -74,8 +76,10 @@ class Estimate:
             batch, reply_s = size, demand.output * step_s / min(size, kind.seats) / copies
             # A token that shares a step with a prompt is held up in every stage.
             spare = max(1 - step_s / targets.tpot_s, 0.05) / plan.stages
+            # Copies step together, so a prompt on any one of them holds up all.
+            prompts = copies * (1 - (1 - spare) ** (1 / copies)) / lone_s
             decode = max(decode, 1 / reply_s)
-            both = max(both, min(1 / (prompt_s + reply_s), spare / prompt_s, prefill))
+            both = max(both, min(1 / (prompt_s + reply_s), prompts, prefill))
         rates = {"both": both, "prefill": prefill, "decode": decode}
         ttft, tpot = first_s / targets.ttft_s, _decode_s(plan, 1, demand.context) / targets.tpot_s
         alone = {"both": max(ttft, tpot), "prefill": ttft, "decode": tpot}

@@ -100,7 +100,10 @@ class Search:
             own = [each for each in ranked if each.kind.offer is offer]
             # Pipelines are slow to simulate and were never measured, so they get few places.
             later = [each for each in own if each.kind.sizes["pp"] > 1][1 + self._breadth // 4 :]
-            own = [each for each in own if each not in later][: self._breadth]
+            own = [each for each in own if each not in later]
+            # Estimates are surest of a worker with one copy and one stage, so one always runs.
+            plain = [each for each in own if each.kind.sizes["tp"] == each.kind.units][:1]
+            own = (plain + [each for each in own if each not in plain])[: self._breadth]
             for each in own[:1] + [each for each in own[1:] if each.cost("both") < ceiling]:
                 routing = engines.routing(each.kind.pool.engine, "pd-colo", "kv-aware")
                 yield Task(Family((each.kind,), routing), (each.count("both"),))
