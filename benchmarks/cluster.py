@@ -158,7 +158,7 @@ def overhead(args: argparse.Namespace, folder: Path) -> None:
     (file := folder / "one.toml").write_text(
         format_cluster(Cluster(model=args.model, pools=(pool,)))
     )
-    with serving(*WARMTURN, "up", file, *QUIET) as router:
+    with serving(*WARMTURN, "up", file, "--pin" if args.pin else "--no-pin", *QUIET) as router:
         if hasattr(os, "sched_setaffinity"):  # This client keeps off the worker's core too.
             os.sched_setaffinity(0, os.sched_getaffinity(router.pid))
         direct = json.loads(get(f"{router.url}/workers"))["workers"][0]["url"]
@@ -221,6 +221,7 @@ def main() -> None:
     parts[hits].add_argument("--api", default="generate")
     parts[hits].add_argument("--concurrency", type=int, default=4)
     parts[overhead].add_argument("--chats", type=int, default=20)
+    parts[overhead].add_argument("--no-pin", dest="pin", action="store_false")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         (folder := args.runs or Path(scratch)).mkdir(parents=True, exist_ok=True)
