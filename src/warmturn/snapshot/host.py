@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import mmap
 import os
 import random
 import ssl
@@ -12,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, cast
 
 from warmturn.api.async_llm import AsyncLLM
 from warmturn.api.config import GenerationConfig
@@ -36,6 +37,18 @@ AWAITED_CACHE_BYTES = 64 << 20
 class _Notes(LoadObserver):
     def note(self, message: str) -> None:
         print(message, file=sys.stderr, flush=True)
+
+
+class _Mapped:
+    """A file whose large reads are views of the page cache, which saves a copy and its faults."""
+
+    def __init__(self, path: Path) -> None:
+        with path.open("rb") as file:
+            self._rest = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+    def read(self, size: int) -> bytes | memoryview:
+        piece, self._rest = self._rest[:size], self._rest[size:]
+        return piece if size > mmap.PAGESIZE else bytes(piece)
 
 
 class Host:
@@ -108,7 +121,7 @@ class Host:
         self._listener.close()
         os.chdir("/")
 
-    def admit(self, folder: Path, migrating: bool) -> list[str]:
+    def admit(self, folder: Path, migrating: bool, detach: bool) -> list[str]:
         """Lets every client in. Returns what the user should know."""
         self._trial.close()
         cache, remarks = folder / WARM / warm_state.CACHE_FILE, []
@@ -120,10 +133,9 @@ class Host:
                 remarks.extend(_remarks(await asyncio.to_thread(self.llm.kv.load, cache)))
 
         self.server.serve_after(self.llm, prepare, partial(self._read, cache) if later else None)
+        if detach:
+            self._detached.set()
         return remarks
-
-    def detach(self) -> None:
-        self._detached.set()
 
     def drain(self) -> None:
         if hasattr(self, "server"):
@@ -136,8 +148,8 @@ class Host:
     def _read(self, cache: Path) -> None:
         began = time.monotonic()
         try:
-            blocks = self.llm.kv.load(cache).blocks
-        except WarmturnError as error:
+            blocks = self.llm.kv.read(cast(BinaryIO, _Mapped(cache))).blocks
+        except (WarmturnError, OSError) as error:
             log("snapshot_cache_lost", logging.ERROR, cause=str(error))
         else:
             log("snapshot_cache_read", blocks=blocks, seconds=round(time.monotonic() - began, 3))

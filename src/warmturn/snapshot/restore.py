@@ -100,10 +100,9 @@ def restore(
             is_exact = numerics["backend"] == "native" and not migrating
             oracle.check(recorded, answer, 0 if is_exact else oracle.TOLERANCE)
         with step("admit"):
-            for remark in host.admit(snapshot.path, migrating):
+            for remark in host.admit(snapshot.path, migrating, here is None):
                 note(remark)
         if child and not here:
-            host.detach()
             child.let_go()
         pid = child.pid if child else None
         return Restored(url, pid or os.getpid(), migrating, transaction.seconds, child)
