@@ -22,6 +22,13 @@ test-gpu: $(VENV)/installed-dev
 bench-gpu: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
+bench: $(VENV)/installed
+	$(if $(LLAMA_DIR),,$(error Set LLAMA_DIR to a build of llama.cpp: see docs/benchmarks.md))
+	$(BIN)/python benchmarks/speed.py $(LLAMA_DIR) --repeats 2
+	$(BIN)/python benchmarks/headline.py $(LLAMA_DIR) --precision int8 --only warmturn llama-server
+	$(BIN)/python benchmarks/overhead.py HuggingFaceTB/SmolLM2-360M-Instruct
+	$(BIN)/python benchmarks/accuracy.py $(LLAMA_DIR)
+
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -57,3 +57,22 @@ def test_the_examples_of_a_page_run_in_order(page, monkeypatch, tmp_path):
 def test_every_field_has_a_row(page, kind):
     first_cells = "".join(re.findall(r"^\|[^|]+", (ROOT / "docs" / page).read_text(), re.MULTILINE))
     assert [field.name for field in fields(kind) if f"`{field.name}`" not in first_cells] == []
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_between_pages_leads_somewhere():
+    links = [
+        (page, (page.parent / name) if name else page, anchor)
+        for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))
+        for name, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text())
+    ]
+    assert len(links) > 50
+    assert [
+        f"{page.name}: {target.name}#{anchor}"
+        for page, target, anchor in links
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ] == []
