@@ -21,10 +21,17 @@ class Seen:
     cached: int
 
 
+@dataclass
+class Raw:
+    """All that is sent before the connection closes, headers included."""
+
+    data: bytes
+
+
 class Scripted:
     """A token's text is its number. `script(seen)` may return the steps of a raw reply.
 
-    A step is a delay, an event, bytes to write, a whole response, or "drop".
+    A step is a delay, an event, bytes to write, a whole response, `Raw`, or "drop".
     """
 
     def __init__(self):
@@ -160,6 +167,10 @@ async def _play(request, steps):
     for step in steps:
         if isinstance(step, web.Response):
             return step
+        if isinstance(step, Raw):
+            request.transport.write(step.data)
+            request.transport.close()
+            break
         if not isinstance(steps[-1], web.Response):
             await response.prepare(request)
         if step == "drop":

@@ -12,6 +12,7 @@ from itertools import pairwise
 import pytest
 from aiohttp import web
 
+from tests.replay.scripted import Raw
 from tests.workload.traces import chain, common_prefix, write_rows
 from warmturn.replay.sessions import ServerSessions
 from warmturn.replay.sse import EventSplitter
@@ -151,7 +152,7 @@ def test_events_survive_any_split():
         splitter = EventSplitter()
         pieces = [stream[start : start + size] for start in range(0, len(stream), size)]
         events = [event for piece in pieces for event in splitter.feed(piece)]
-        assert events + splitter.end() == [b"1\n2", b"3", b"4"]
+        assert events + splitter.feed(b"\n\n") == [b"1\n2", b"3", b"4"]
 
 
 def test_pacing_and_limits(server, replay):
@@ -277,3 +278,28 @@ def test_no_server_is_a_quick_error_that_writes_nothing(replay_at, tmp_path):
 def test_bad_flags_send_nothing(server, replay, flags):
     assert flags.split()[0] in replay("example", flags, code=2).err
     assert not server.seen
+
+
+EVENTS = b"".join(
+    b"data: %b\n\n" % json.dumps(event).encode()
+    for event in (delta(content="a"), delta("length", content="b"))
+)
+
+
+@pytest.mark.parametrize(
+    ("reply", "error"),
+    [
+        (b"HTTP/1.0 200 OK\r\n\r\n" + EVENTS, None),  # Only the close ends it.
+        (b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200 OK\r\n\r\n" + EVENTS[:-2], None),
+        (b"HTTP/1.1 200 OK\r\nContent-Length: 999\r\n\r\n" + EVENTS, "the connection broke"),
+        (b"HTTP/1.1 503 Too Busy\r\nContent-Length: 0\r\n\r\n", "HTTP 503: Too Busy"),
+        (b"HTTP/1.1 204 No Content\r\n\r\n", "HTTP 204"),
+        (b"SSH-2.0\r\n", "not valid HTTP"),
+        (b"", "with no reply"),
+    ],
+    ids=range(7),
+)
+def test_any_framing_of_a_reply_is_read_or_named(server, replay, reply, error):
+    server.script = lambda _: [Raw(reply)]
+    [row] = replay(chain([20], output=2), "--api chat", code=int(error is not None)).rows
+    assert row["error"] is None if error is None else error in row["error"]

@@ -2,18 +2,15 @@
 
 import asyncio
 import json
-import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from types import SimpleNamespace
-
-import aiohttp
 
 from warmturn.cluster.report import ROUTE_COMMENT, ROUTE_HEADER, Routed, read_routed
 from warmturn.replay.apis import Answer, Api, RequestFailed, error_text
+from warmturn.replay.connection import Connection, Endpoint, clock
 from warmturn.replay.options import ReplayOptions
 from warmturn.replay.sse import MAX_EVENT_BYTES, EventSplitter, EventTooLong
-
-clock = time.monotonic
 
 
 @dataclass(slots=True)
@@ -21,8 +18,6 @@ class Exchange:
     """Filled in as the reply arrives, so that a failed request still has its times."""
 
     sent: float = field(default_factory=clock)
-    connected: bool = False
-    heard: float = 0.0
     first_token: float | None = None
     last_token: float | None = None
     ended: float | None = None
@@ -30,31 +25,49 @@ class Exchange:
     routed: Routed | None = None  # What warmturn's router says of it.
 
 
-def connect(api_key: str | None) -> aiohttp.ClientSession:
-    """Each request gets a new connection, as a server may close an idle one just as it is reused.
+class _Reader:
+    """Reads a reply's body into an `Exchange`: as events if it is a stream, or else whole."""
 
-    The clock starts once the connection is open.
-    """
+    connection: Connection
 
-    async def on_send(_: object, context: SimpleNamespace, __: object) -> None:
-        if (exchange := context.trace_request_ctx) and not exchange.connected:
-            exchange.sent, exchange.connected = clock(), True
+    def __init__(self, api: Api, exchange: Exchange, stream: bool) -> None:
+        self.closed = False  # With [DONE], or as a whole reply.
+        self.splitter = EventSplitter()
+        self._api, self._exchange = api, exchange
+        self._stream: bool | None = None if stream else False  # None until the headers are in.
+        self._whole = bytearray()
 
-    tracing = aiohttp.TraceConfig()
-    tracing.on_request_chunk_sent.append(on_send)
-    headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, force_close=True),
-        timeout=aiohttp.ClientTimeout(),
-        headers=headers | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
-        cookie_jar=aiohttp.DummyCookieJar(),
-        trace_configs=[tracing],
-    )
+    def feed(self, data: bytes) -> bool:
+        if self._stream is None:
+            is_json = "application/json" in self.connection.headers.get("content-type", "").lower()
+            self._stream = self.connection.status == 200 and not is_json
+        if not self._stream:
+            extend_body(self._whole, data)
+            return False
+        exchange = self._exchange
+        for event in self.splitter.feed(data):
+            if event == b"[DONE]":
+                self.closed = True
+                break
+            if event and self._api.read(event, exchange.answer):
+                exchange.last_token = self.connection.heard
+                if exchange.first_token is None:
+                    exchange.first_token = exchange.last_token
+        return self.closed
+
+    def end(self) -> None:
+        if (status := self.connection.status) != 200:
+            reason = self.connection.reason.decode(errors="replace")
+            raise RequestFailed(refusal(status, reason, self._whole))
+        if self._whole:
+            self._api.read(bytes(self._whole), self._exchange.answer)
+            self.closed = True
+        elif self._stream and not self.closed:
+            self.feed(b"\n\n")  # The last event may lack its blank line.
 
 
 async def perform(
-    http: aiohttp.ClientSession,
-    url: str,
+    endpoint: Endpoint,
     api: Api,
     body: bytes,
     headers: dict[str, str],
@@ -62,42 +75,27 @@ async def perform(
     options: ReplayOptions,
     exchange: Exchange,
 ) -> None:
-    """Raises RequestFailed unless a whole answer came."""
-    # A server may hold its headers back until the first token: that silence is idleness too.
-    silent = options.stream and options.stream_idle_timeout < options.request_timeout
-    deadline = asyncio.get_running_loop().time() + options.request_timeout
-    first_limit = options.stream_idle_timeout if silent else options.request_timeout
+    """Raises RequestFailed unless a whole answer came. The clock starts on an open connection."""
+    reader = _Reader(api, exchange, options.stream)
+    idle_timeout = options.stream_idle_timeout if options.stream else options.request_timeout
     try:
-        async with (
-            asyncio.timeout(first_limit) as timeout,
-            http.post(
-                url + api.path,
-                data=aiohttp.BytesPayload(body, content_type="application/json"),
-                headers=headers,
-                allow_redirects=False,
-                trace_request_ctx=exchange,
-            ) as response,
-        ):
-            silent = False
-            timeout.reschedule(deadline)
-            exchange.routed = read_routed(response.headers.get(ROUTE_HEADER, ""))
-            if response.status != 200:
-                raise RequestFailed(await refusal(response))
-            if options.stream and response.content_type != "application/json":
-                closed = await _read_stream(response, api, exchange, options.stream_idle_timeout)
-            else:
-                api.read(await read_body(response), exchange.answer)
-                closed = True
-            exchange.ended = clock()
+        async with asyncio.timeout(options.request_timeout):
+            reader.connection = connection = await endpoint.connect(reader.feed)
+            try:
+                with _watching(connection, idle_timeout, options.request_timeout):
+                    exchange.sent = clock()
+                    await connection.post(body, headers)
+                reader.end()
+            finally:
+                said = reader.splitter.comment.removeprefix(ROUTE_COMMENT)
+                in_header = connection.headers.get(ROUTE_HEADER, "")
+                exchange.routed = read_routed(said) or read_routed(in_header)
     except TimeoutError:
-        if silent:
-            raise RequestFailed(f"the stream was idle for {first_limit:g} s") from None
         raise RequestFailed(f"timed out after {options.request_timeout:g} s") from None
-    except aiohttp.ClientPayloadError:
-        raise RequestFailed("the stream ended early: the connection broke") from None
-    except (aiohttp.ClientError, OSError, EventTooLong) as error:
-        raise RequestFailed(f"{type(error).__name__}: {error_text(error)}") from None
-    _check_whole(exchange.answer, length, closed, options.stream)
+    except EventTooLong as error:
+        raise RequestFailed(str(error)) from None
+    exchange.ended = max(connection.heard, exchange.sent)
+    _check_whole(exchange.answer, length, reader.closed, options.stream)
 
 
 def _check_whole(answer: Answer, length: int, closed: bool, streamed: bool) -> None:
@@ -109,57 +107,36 @@ def _check_whole(answer: Answer, length: int, closed: bool, streamed: bool) -> N
         raise RequestFailed("the stream ended early, with no finish reason")
 
 
-async def _read_stream(
-    response: aiohttp.ClientResponse, api: Api, exchange: Exchange, idle_timeout: float
-) -> bool:
-    """Returns whether the stream was closed with [DONE]."""
-    loop, content = asyncio.get_running_loop(), response.content
-    timer: asyncio.TimerHandle
+@contextmanager
+def _watching(connection: Connection, idle_timeout: float, limit: float) -> Iterator[None]:
+    """Ends a silent connection, with one timer for each timeout and none for a chunk."""
+    loop = asyncio.get_running_loop()
 
     def watch() -> None:
-        # One timer per timeout, not one per chunk: this path runs 50,000 times a second.
         nonlocal timer
-        if (left := exchange.heard + idle_timeout - clock()) > 0:
+        if (left := connection.heard + idle_timeout - clock()) > 0:
             timer = loop.call_later(left, watch)
         else:
-            content.set_exception(RequestFailed(f"the stream was idle for {idle_timeout:g} s"))
+            connection.end(RequestFailed(f"the stream was idle for {idle_timeout:g} s"))
 
-    exchange.heard = clock()
-    timer = loop.call_later(idle_timeout, watch)
-    splitter, answer, read = EventSplitter(), exchange.answer, api.read
+    timer = loop.call_later(idle_timeout, watch) if idle_timeout < limit else None
     try:
-        while True:
-            data = await content.readany()
-            exchange.heard = now = clock()
-            for event in splitter.feed(data) if data else splitter.end():
-                if event == b"[DONE]":
-                    return True
-                if event and read(event, answer):
-                    exchange.last_token = now
-                    if exchange.first_token is None:
-                        exchange.first_token = now
-            if not data:
-                return False
+        yield
     finally:
-        timer.cancel()
-        exchange.routed = (
-            read_routed(splitter.comment.removeprefix(ROUTE_COMMENT)) or exchange.routed
-        )
+        if timer is not None:
+            timer.cancel()
 
 
-async def read_body(response: aiohttp.ClientResponse) -> bytes:
-    body = bytearray()
-    async for data in response.content.iter_any():
-        body += data
-        if len(body) > MAX_EVENT_BYTES:
-            raise RequestFailed(f"the reply is over {MAX_EVENT_BYTES >> 20} MiB")
-    return bytes(body)
+def extend_body(body: bytearray, data: bytes) -> None:
+    body += data
+    if len(body) > MAX_EVENT_BYTES:
+        raise RequestFailed(f"the reply is over {MAX_EVENT_BYTES >> 20} MiB")
 
 
-async def refusal(response: aiohttp.ClientResponse) -> str:
-    text = (await read_body(response)).decode(errors="replace")
+def refusal(status: int, reason: str | None, body: bytearray) -> str:
+    text = body.decode(errors="replace")
     try:
         message = error_text(json.loads(text))
     except (ValueError, RecursionError):
         message = error_text(text)
-    return f"HTTP {response.status}: {message or error_text(response.reason)}"
+    return f"HTTP {status}: {message or error_text(reason)}"

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from warmturn.replay.bare import BareWorkers
-from warmturn.replay.exchange import clock, connect
+from warmturn.replay.connection import clock
 from warmturn.replay.options import ReplayOptions
 from warmturn.replay.prompting import ChatCosts, ChatPrompts, TokenPrompts
 from warmturn.replay.sender import Sender
 from warmturn.replay.sessions import ServerSessions
 from warmturn.replay.strain import Strain
-from warmturn.replay.target import USUAL_VOCABULARY, Target, discover
+from warmturn.replay.target import USUAL_VOCABULARY, Target, connect, discover
 from warmturn.results.files import RunWriter
 from warmturn.results.records import Record
 from warmturn.results.summary import Slo, Summary, TraceInfo, summarize

@@ -10,7 +10,8 @@ import msgspec
 
 from warmturn.cluster.report import ROUTE_HEADER, Routed
 from warmturn.replay.apis import APIS, RequestFailed
-from warmturn.replay.exchange import Exchange, clock, perform
+from warmturn.replay.connection import Endpoint, clock
+from warmturn.replay.exchange import Exchange, perform
 from warmturn.replay.options import ReplayOptions
 from warmturn.replay.prompting import ChatPrompts, TokenPrompts
 from warmturn.replay.sessions import ServerSessions
@@ -39,6 +40,7 @@ class Sender:
         self._sessions, self._target, self._options = sessions, target, options
         self._on_record = on_record
         self._api = APIS[target.api]
+        self._endpoint = Endpoint(target.url + self._api.path, target.http.headers)
         self._has_next_turn = set(sharing.previous.tolist())
         self._workers: dict[str, int] = {}
 
@@ -102,7 +104,7 @@ class Sender:
         asked = record.output_length
         body = msgspec.json.encode(self._api.body(prompt, asked, options.stream) | fields)
         prompt = prompt if in_session else []  # A thousand long prompts would weigh gigabytes.
-        await perform(target.http, target.url, self._api, body, headers, asked, options, exchange)
+        await perform(self._endpoint, self._api, body, headers, asked, options, exchange)
         if in_session:
             ids = exchange.answer.token_ids
             if len(ids) == exchange.answer.count(asked) and valid_ids(ids):

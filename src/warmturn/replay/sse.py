@@ -29,10 +29,6 @@ class EventSplitter:
                 self.comment = event
         return found
 
-    def end(self) -> list[bytes]:
-        """The last event, of a server that did not close it with a blank line."""
-        return self.feed(b"\n\n")
-
 
 def _data(event: bytes) -> bytes:
     lines = []

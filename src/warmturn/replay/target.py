@@ -9,7 +9,7 @@ import aiohttp
 
 from warmturn.errors import InputError, WarmturnError
 from warmturn.replay.apis import RequestFailed, error_text
-from warmturn.replay.exchange import read_body, refusal
+from warmturn.replay.exchange import extend_body, refusal
 from warmturn.replay.options import ReplayOptions, base_url
 
 CALL_TIMEOUT_S = 20
@@ -53,9 +53,12 @@ class Target:
                     method, self.url + path, json=body, headers=headers, allow_redirects=False
                 ) as response,
             ):
-                if response.status != 200:
-                    raise Refused(f"{path}: {await refusal(response)}", response.status)
-                return json.loads(await read_body(response))
+                reply = bytearray()
+                async for data in response.content.iter_any():
+                    extend_body(reply, data)
+                if (status := response.status) != 200:
+                    raise Refused(f"{path}: {refusal(status, response.reason, reply)}", status)
+                return json.loads(reply)
         except aiohttp.ClientConnectorError as error:
             raise Refused(f"{path}: {error_text(error)}", 0) from None
         except (TimeoutError, aiohttp.ClientError, OSError) as error:
@@ -91,6 +94,17 @@ class Target:
 
     def _named(self) -> dict[str, str]:
         return {"model": self.model} if self.model else {}
+
+
+def connect(api_key: str | None) -> aiohttp.ClientSession:
+    """Each call gets a new connection, as a server may close an idle one just as it is reused."""
+    headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        timeout=aiohttp.ClientTimeout(),
+        headers=headers | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
+        cookie_jar=aiohttp.DummyCookieJar(),
+    )
 
 
 def valid_ids(tokens: list[Any]) -> bool:
