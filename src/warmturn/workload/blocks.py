@@ -66,19 +66,35 @@ def _keys(requests: Sequence[TraceRequest], counts: Ints) -> tuple[Hashes, Ints]
 
 def _occurrences(keys: Hashes) -> tuple[Indices, Indices]:
     """For each key, the index of its first occurrence, and of the one before it."""
-    first, previous = np.arange(len(keys), dtype=np.int32), np.full(len(keys), -1, np.int32)
     if not len(keys):
-        return first, previous
-    order = keys.argsort()
-    keys = keys[order]
-    same = np.concatenate([[False], keys[1:] == keys[:-1]])
-    repeated = same | np.roll(same, -1)
-    # Sorting group and index as one integer is several times faster than a stable argsort.
-    order, same = order[repeated], same[repeated]
-    groups = (~same).cumsum()
-    order |= groups << 32
-    order.sort()
-    order &= 2**32 - 1
-    first[order] = order[~same][groups - 1]
-    previous[order[same]] = order[np.roll(same, -1)]
+        return np.empty(0, np.int32), np.empty(0, np.int32)
+    order, same = _sorted_order(keys)
+    first, previous = np.empty_like(order), np.empty_like(order)
+    starts = np.flatnonzero(~same)
+    first[order] = np.repeat(order[starts], np.diff(starts, append=len(order)))
+    before = np.roll(order, 1)
+    before[starts] = -1
+    previous[order] = before
     return first, previous
+
+
+def _sorted_order(keys: Hashes) -> tuple[Indices, NDArray[np.bool_]]:
+    """The stable order of the keys, and which in that order equal the one before.
+
+    Sorting integers made of a key's high bits and its index is several times faster than an
+    argsort. The few keys that then lie out of order differ only in their low bits.
+    """
+    low = np.uint64((1 << len(keys).bit_length()) - 1)
+    packed = keys & ~low
+    packed |= np.arange(len(keys), dtype=np.uint32)
+    packed.sort()
+    order = packed.astype(np.int32)
+    order &= np.int32(low)
+    ordered = keys[order]
+    clashes = np.unique(ordered[1:][ordered[1:] < ordered[:-1]] & ~low)
+    for start, end in zip(
+        packed.searchsorted(clashes), packed.searchsorted(clashes | low, "right"), strict=True
+    ):
+        mended = ordered[start:end].argsort(kind="stable") + start
+        order[start:end], ordered[start:end] = order[mended], ordered[mended]
+    return order, np.concatenate([[False], ordered[1:] == ordered[:-1]])

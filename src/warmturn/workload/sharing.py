@@ -73,7 +73,10 @@ class Sharing:
 
 
 def _count(blocks: Blocks, flags: NDArray[np.bool_]) -> Ints:
-    return np.bincount(blocks.owner[flags], minlength=len(blocks.starts) - 1)
+    counts = np.zeros(len(blocks.starts) - 1, np.int64)
+    hashed = np.flatnonzero(np.diff(blocks.starts))
+    counts[hashed] = np.add.reduceat(flags, blocks.starts[hashed], dtype=np.int32)
+    return counts
 
 
 def _hash_matches(blocks: Blocks, matched: Ints, input: Ints) -> tuple[Ints, Ints]:
@@ -99,7 +102,7 @@ def _extensions(
     """Which turns extend the turn before, and which of those no other request has run ahead of."""
     extends = (previous >= 0) & (input > input[previous])
     counts = np.diff(blocks.starts)
-    whole = _count(blocks, blocks.end <= input[blocks.owner])[previous]
+    whole = _count(blocks, blocks.end <= np.repeat(input.astype(np.int32), counts))[previous]
     compared = extends & (whole > 0) & (counts > 0)
     extends[compared & (counts < whole)] = False
     these = np.flatnonzero(compared & extends)

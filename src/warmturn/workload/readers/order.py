@@ -1,6 +1,7 @@
 """Puts requests in time order, numbers the turns, and checks that every request can be sent."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from graphlib import CycleError, TopologicalSorter
 
 from warmturn.workload.readers.options import BadTrace, shown
@@ -11,14 +12,8 @@ from warmturn.workload.trace import TraceRequest, prerequisites
 def in_order(found: Found) -> list[TraceRequest]:
     times = [request.timestamp_s for request in found.requests]
     order = sorted(range(len(times)), key=times.__getitem__)
-    places: defaultdict[str, list[int]] = defaultdict(list)
-    for place, index in enumerate(order):
-        if (session := found.requests[index].session_id) is not None:
-            places[session].append(place)
-    for session_places in places.values():
-        turns = _turns([order[place] for place in session_places], found)
-        for place, index in zip(session_places, turns, strict=True):
-            order[place] = index
+    if not _turns_rise(map(found.requests.__getitem__, order)):
+        _order_turns(order, found)
     requests = [found.requests[index] for index in order]
     if (start := min(times)) != 0:
         for request in requests:
@@ -27,6 +22,29 @@ def in_order(found: Found) -> list[TraceRequest]:
     if any(request.after for request in requests):
         _check_waits(requests, [found.lines[index] for index in order])
     return requests
+
+
+def _turns_rise(requests: Iterable[TraceRequest]) -> bool:
+    """Whether every session's turns have numbers, and already come in their order."""
+    latest: dict[str, int] = {}
+    for request in requests:
+        if (session := request.session_id) is not None:
+            if (turn := request.turn or 0) <= latest.get(session, 0):
+                return False
+            latest[session] = turn
+    return True
+
+
+def _order_turns(order: list[int], found: Found) -> None:
+    """Each session keeps its places in the order, and its turns fill them from the first."""
+    places: defaultdict[str, list[int]] = defaultdict(list)
+    for place, index in enumerate(order):
+        if (session := found.requests[index].session_id) is not None:
+            places[session].append(place)
+    for session_places in places.values():
+        turns = _turns([order[place] for place in session_places], found)
+        for place, index in zip(session_places, turns, strict=True):
+            order[place] = index
 
 
 def _turns(indices: list[int], found: Found) -> list[int]:

@@ -1,5 +1,6 @@
 """Reads a file, or a folder of WEKA sessions, into a `Trace`."""
 
+import gc
 import hashlib
 import os
 from collections.abc import Iterator
@@ -29,7 +30,7 @@ def read_trace(path: str | os.PathLike[str], options: ReadOptions | None = None)
     if str(source) == "example" and not source.is_file():
         source = EXAMPLE
     reader = _Reader(options, in_folder=source.is_dir())
-    with _blaming(source):
+    with _blaming(source), _no_collections():
         for file in _files(source):
             with _blaming(file):
                 reader.read(file)
@@ -48,6 +49,18 @@ def _blaming(path: Path) -> Iterator[None]:
         raise InputError(f"{path}{f', line {error.line}' if error.line else ''}: {error}") from None
     except OSError as error:
         raise InputError(f"Cannot read the trace {path}: {error.strerror}.") from None
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """The requests hold no cycles, and the collector would walk them again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _files(source: Path) -> list[Path]:

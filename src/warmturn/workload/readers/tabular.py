@@ -1,6 +1,6 @@
 """Reads the formats that hold a request per line: all but WEKA's."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -78,27 +78,29 @@ def _request(row: Row, line: int, block_size: int | None) -> TraceRequest:
     if row.version is not None and row.version > VERSION:
         cause = f"the trace has format version {row.version}, and this warmturn reads {VERSION}."
         raise BadTrace(f"{cause} Upgrade warmturn.", line)
-    request = TraceRequest(
+    packed: Sequence[int] = ()
+    if ids := row.hash_ids:
+        if isinstance(ids, dict):
+            ids = in_prompt_order(ids)
+        try:
+            packed = pack_ids(ids)
+        except OverflowError:
+            packed = pack_ids(map(values.hash_id, ids))
+    lengths = row.block_lengths if row.hash_ids else None
+    return TraceRequest(
         0.0,
         row.input_length,
         row.output_length,
         _text(row.session_id),
         row.turn,
-        think_time_s=row.think_time_s,
-        request_id=_text(row.request_id),
-        parent_session_id=_text(row.parent_session_id),
-        after=row.after,
+        packed,
+        (row.block_size or block_size) if row.hash_ids and not lengths else None,
+        lengths,
+        row.think_time_s,
+        _text(row.request_id),
+        _text(row.parent_session_id),
+        row.after,
     )
-    if ids := row.hash_ids:
-        if isinstance(ids, dict):
-            ids = in_prompt_order(ids)
-        try:
-            request.hash_ids = pack_ids(ids)
-        except OverflowError:
-            request.hash_ids = pack_ids(map(values.hash_id, ids))
-        request.block_lengths = row.block_lengths
-        request.block_size = None if row.block_lengths else row.block_size or block_size
-    return request
 
 
 def _sessions_from_parents(found: Found, parents: list[str | None]) -> None:
