@@ -22,7 +22,7 @@ INPUT, OUTPUT = 256, 32
 # The command, requests, and how many at once. One thread leaves a core for the client.
 LOADS = {
     "scripted": (METRONOME, 32, 8),
-    "warmturn": ((*WARMTURN, "serve", MODEL, "--threads", 1), 12, 1),
+    "warmturn": ((*WARMTURN, "serve", MODEL, "--quantization", "int8", "--threads", 1), 12, 1),
 }
 FIGURES = {
     "TTFT": ("ttft_s", "time_to_first_token"),
@@ -63,19 +63,22 @@ def compare(name: str, tool: Path, folder: Path) -> list[dict[str, str]]:
     flags = ["--api", "completions", "--no-pace", "--concurrency-limit", concurrency]
     with serving(*command) as server:
         replay(trace, server.url, folder / "warm-up.jsonl", *flags, "--request-limit", 1)
-        ours = replay(trace, server.url, folder / "run.jsonl", *flags)
+        # One run on each side of aiperf's, so that a drift in the server's speed cancels.
+        before = replay(trace, server.url, folder / "before.jsonl", *flags)
         theirs = aiperf(tool, server.url, requests, concurrency, folder / name)
+        ours = before, replay(trace, server.url, folder / "after.jsonl", *flags)
     pairs = {
-        f"{label} mean, ms": (ours[our_key]["mean"] * 1e3, theirs[their_key]["avg"])
-        for label, (our_key, their_key) in FIGURES.items()
+        f"{label} mean, ms": ([run[key]["mean"] * 1e3 for run in ours], theirs[their_key]["avg"])
+        for label, (key, their_key) in FIGURES.items()
     }
-    pairs["Output tokens/s"] = ours["output_tokens_per_s"], theirs["output_token_throughput"]["avg"]
+    rates = [run["output_tokens_per_s"] for run in ours]
+    pairs["Output tokens/s"] = rates, theirs["output_token_throughput"]["avg"]
     return [
         {
             "Server and figure": f"{name}: {label}",
-            "replay": f"{mine:,.1f}",
+            "replay, before; after": "; ".join(f"{value:,.1f}" for value in mine),
             "aiperf": f"{other:,.1f}",
-            "Difference": f"{mine / other - 1:+.1%}",
+            "Difference": f"{sum(mine) / len(mine) / other - 1:+.1%}",
         }
         for label, (mine, other) in pairs.items()
     ]

@@ -62,23 +62,38 @@ def events(body):
 
 
 def speed(args):
-    """The three ways take turns. The first round, which fills both caches, is not counted."""
+    """The three ways take turns, in an order that rotates, and each is compared within its round.
+
+    The first round, which fills both caches, is not counted.
+    """
     options = {"quantization": args.quantization, "threads": args.threads}
     print("| streams | library, tokens/s | HTTP | HTTP, streamed |\n|---:|---:|---:|---:|")
     with LLM(args.model, **options) as llm, serve(WARMTURN, args.model, **options) as (url, *_):
+
+        def run(way, streams):
+            if way == 0:
+                return in_process(llm, streams, args.tokens)
+            result = asyncio.run(over_http(url, streams, args.tokens, stream=way == 2))
+            settled(url)  # Idle warming must not take a core from the next run.
+            return result
+
         for streams in args.streams:
             rounds = []
-            for _ in range(args.rounds + 1):
-                runs = [in_process(llm, streams, args.tokens)]
-                for stream in (False, True):
-                    runs.append(asyncio.run(over_http(url, streams, args.tokens, stream)))
-                    settled(url)  # Idle warming must not take a core from the next run.
-                if any(replies != runs[0][1] for _, replies in runs):
+            for turn in range(args.rounds + 1):
+                runs = {way % 3: run(way % 3, streams) for way in range(turn, turn + 3)}
+                if any(replies != runs[0][1] for _, replies in runs.values()):
                     sys.exit("The server's replies differ from the library's.")
-                rounds.append([streams * args.tokens / seconds for seconds, _ in runs])
-            library, *served = map(statistics.median, zip(*rounds[1:], strict=True))
-            cells = " | ".join(f"{rate:,.0f} ({rate / library - 1:+.1%})" for rate in served)
-            print(f"| {streams} | {library:,.0f} | {cells} |", flush=True)
+                rounds.append([streams * args.tokens / runs[way][0] for way in range(3)])
+            library, *served = zip(*rounds[1:], strict=True)
+            cells = " | ".join(against(rates, library) for rates in served)
+            print(f"| {streams} | {statistics.median(library):,.0f} | {cells} |", flush=True)
+
+
+def against(rates, library):
+    """The median difference of the rounds, and its quartiles."""
+    differences = [rate / base - 1 for rate, base in zip(rates, library, strict=True)]
+    low, middle, high = statistics.quantiles(differences, method="inclusive")
+    return f"{middle:+.1%} ({low:+.1%} to {high:+.1%})"
 
 
 def request(route, text, limit):
@@ -176,11 +191,11 @@ async def load(url, streams, seconds):
 
 
 def settled(url):
-    for _ in range(600):
+    for _ in range(2400):
         stats = json.loads(get(f"{url}/stats"))
         if not any(stats[key] for key in ("open_requests", "warming", "running", "waiting")):
             break
-        time.sleep(0.2)
+        time.sleep(0.05)
     return stats
 
 
@@ -237,7 +252,7 @@ def main():
         command.set_defaults(run=run)
     timed.add_argument("--streams", type=int, nargs="+", default=[1, 16, 64])
     timed.add_argument("--tokens", type=int, default=64)
-    timed.add_argument("--rounds", type=int, default=5)
+    timed.add_argument("--rounds", type=int, default=6)
     long.add_argument("--streams", type=int, default=256)
     long.add_argument("--seconds", type=float, default=600)
     long.add_argument("--pause", type=float, default=0, help="seconds of rest after each step")

@@ -57,9 +57,11 @@ def streaming(folder: Path, streams: int) -> dict[str, str]:
             *others, last = sorted(os.sched_getaffinity(0))
             os.sched_setaffinity(server.pid, others or [last])
             os.sched_setaffinity(0, [last])  # The driver inherits it.
+        start = cpu_of_children()
+        replay(even_trace(folder / "one.jsonl", 1, 1, 1), server.url, output)
         before = cpu_of_children()
         summary = replay(trace, server.url, output)
-        cpu = cpu_of_children() - before
+        cpu = cpu_of_children() - before - (before - start)  # Without its start-up.
     rows = [json.loads(line) for line in output.read_text().splitlines()]
     all_open = max(row["arrival_s"] + row["ttft_s"] for row in rows)
     together = [row for row in rows if row["arrival_s"] + row["latency_s"] > all_open]

@@ -22,7 +22,7 @@ MAX_STORED_BYTES = 256 * 1024**2
 MAX_SESSION_TOKENS = 32_000_000  # In all sessions together.
 MAX_SESSION_TURNS = 4096
 KEEP_ALIVE_S = 10.0
-STREAM_WRITES_PER_S = 500  # Of all streams together, before their tokens are sent in groups.
+STREAM_WRITES_PER_S = 125  # Of all streams together, before their tokens are sent in groups.
 STALL_TIMEOUT_S = 120.0  # A client may take this long to send its body, or to read a piece.
 
 Images = Literal["refuse", "placeholder"]
@@ -100,7 +100,7 @@ class ServerOptions:
     max_stored_responses: int = 1024
     drain_timeout: float = 30
     kv_transfer_timeout: float = 10
-    stream_interval: float = 0.1
+    stream_interval: float = 0.25
     incremental_streaming_output: bool = False
     record_trace: Path | None = None
 
