@@ -67,6 +67,12 @@ def test_defaults_follow_from_the_workers_and_paths_from_the_file(tmp_path):
         ('weight_dtype = "fp8"', 'profile = "p"', "both hardware and profile"),
         ("[router]", "[router", "not valid TOML.*line 4"),
         ("model =", "# model =", "names no model"),
+        ("count = 2", "count =\u00a02", "Retype the no-break space"),
+        ('"prefill"', "\u201cprefill\u201d", "Retype the left double quotation mark"),
+        ('"prefill"', "prefill", "Put text in quotes"),
+        ("threads", "policy", r"number 1. It belongs under \[router]"),
+        ("version = 1", "threads = 1", r"top level. It belongs under \[\[workers]]"),
+        ("port = 8100", 'model = "m"', "It belongs above the first table"),
     ],
 )
 def test_a_mistake_is_named(old, new, message):

@@ -374,3 +374,10 @@ def test_traffic_is_recorded_without_its_text(serve, route, tmp_path):
     assert [first["input_length"], second["input_length"]] == counts
     assert first["session_id"] == second["session_id"]
     assert first["hash_ids"] == second["hash_ids"][: counts[0] // 16]
+
+
+def test_the_identity_of_every_worker_is_shown(serve, route):
+    client = route(serve(), serve(quantization="int8"))
+    identity = client.ok("/identity")
+    first, second = identity.pop("workers").values()
+    assert identity == first and "int8" in second["lines"][0] and "int8" not in first["lines"][0]

@@ -111,6 +111,11 @@ def test_what_cannot_be_started_is_refused(pools, message, tmp_path, capsys):
     assert message in capsys.readouterr().err
 
 
+def test_a_bare_config_cannot_be_started():
+    with pytest.raises(ConfigError, match="enough only to simulate"):
+        workers_of(parse_cluster('model = "config.json"\n[[workers]]'), RouterOptions(), "info")
+
+
 def test_keys_that_are_only_simulated_are_named():
     cluster = parse_cluster(cluster_of("", 'hardware = "h100_sxm"\nweight_dtype = "fp8"'))
     (warning,) = ignored(cluster)

@@ -43,6 +43,7 @@ def test_a_run_is_written_as_a_replay_would_and_repeats_exactly(simulate, tmp_pa
     assert run.summary.cache_hit_rate == pytest.approx(
         run.summary.trace.ideal_cache_hit_rate, abs=0.02
     )
+    assert {(row.prefill_worker, row.decode_worker) for row in run.records} == {(None, "worker-0")}
     low, high = summary["simulation"]["ranges"]["tpot_s"]
     assert low < run.summary.tpot_s.mean < high
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
@@ -88,6 +89,9 @@ def test_a_time_limit_lists_the_unfinished_and_is_no_error(simulate):
     assert code == 0 and summary["errors"] == 0 and 0 < summary["completed"] < 12
     assert len(summary["simulation"]["unfinished"]) == 12 - summary["completed"]
     assert "unfinished" in err
+    assert "Unfinished at the time limit 12" in " ".join(
+        simulate(*FIXED, "--time-limit=1e-3")[1].split()
+    )
 
 
 @pytest.mark.parametrize(

@@ -242,3 +242,11 @@ def test_close_calls_follow_the_error_range():
 )
 def test_the_weights_type_is_the_checkpoints(stored, dtype):
     assert stored_dtype({"quantization_config": stored}) == dtype
+
+
+def test_a_cluster_file_names_the_model_and_milliseconds_are_questioned(plan, tmp_path, capsys):
+    (tmp_path / "old.toml").write_text('model = "model.json"\n[[workers]]')
+    flags = ["--hardware=h100_sxm=2:1", "--slo-ttft=500", "--slo-tpot=30", "--jobs=1", *LOAD]
+    assert main(["plan", "old.toml", *flags]) == 0
+    assert "not milliseconds" in capsys.readouterr().err
+    assert read_cluster(tmp_path / "plan.toml").model == str(tmp_path / "model.json")

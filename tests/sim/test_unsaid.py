@@ -35,6 +35,7 @@ BAMBA = config("bamba", 32, 4096, 14336, 128256, 32, num_key_value_heads=8, mamb
         (SCOUT, 107.8, 12),
         (ERNIE, 21.8, 28),
         (FALCON, 7.2, 32),
+        (config("falcon_mamba", 64, 4096, 8192, 65024, expand=16, state_size=16), 7.0, 0),
         (BAMBA | {"attn_layer_indices": [9, 18, 27]}, 9.78, 3),
     ],
 )

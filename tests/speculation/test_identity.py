@@ -155,6 +155,7 @@ def test_a_failure_to_report_is_one_warning(start, logged, caplog, monkeypatch, 
         ("role=draft", "no rank has that role"),
         ("draft.backend=native", "no rank has that role"),
         ("backend=torch", "runs backend=native"),
+        ("backend=native,device=cpu weights=int4,int8", "^weights=int4,int8 was expected"),
     ],
 )
 def test_what_cannot_be_expected(start, expected, message):

@@ -22,7 +22,7 @@ from warmturn.cli.runs import (
     warn,
 )
 from warmturn.cli.shared import progress_bars, stderr
-from warmturn.cluster.file import WeightDtype, format_cluster
+from warmturn.cluster.file import WeightDtype, format_cluster, read_cluster
 from warmturn.engine.machine import available_threads
 from warmturn.engine.options import EngineOptions
 from warmturn.errors import InputError, WarmturnError
@@ -39,6 +39,7 @@ from warmturn.sim.planning.verdict import Plan, verdict
 from warmturn.sim.setup import Lengths
 
 MAX_JOBS = 256
+SLOW_TPOT_S = 5
 
 
 def plan(
@@ -69,7 +70,7 @@ def plan(
     Parameters
     ----------
     model
-        A hub name, a folder or the path of a config.json. No weights are needed.
+        A hub name, a folder, a config.json, or a cluster file that names one. No weights are read.
     hardware
         What is on offer, each as NAME=PRICE or NAME=PRICE:COUNT. The name is a GPU or a file from
         `warmturn profile`, and the price is that of one for an hour. The count is 256 by default.
@@ -117,6 +118,10 @@ def plan(
     inputs = [Path(offer.name) for offer in offers if offer.profile]
     inputs += [path for path in (Path(model), parameters) if path and path.is_file()]
     plot = _outputs(output, plot, inputs + ([workload.trace] if workload.trace else []))
+    if model.lower().endswith(".toml"):
+        model = read_cluster(Path(model)).model
+    if slo_tpot >= SLOW_TPOT_S:
+        warn(f"--slo-tpot {slo_tpot:g} allows so many seconds for each token, not milliseconds.")
     config, targets = read_config(model), Targets(slo_ttft, slo_tpot, attainment)
     # Long enough for the batches to fill, and for a small overload to show in the queue.
     seconds = 15 * slo_ttft + 5 * targets.latency_s(workload.output_len or 0)

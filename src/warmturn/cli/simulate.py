@@ -129,6 +129,8 @@ def _more_rows(summary: SimulatedSummary) -> dict[str, list[str]]:
         for name, label in parts.items()
         if (mean := simulated.times[name].mean)
     }
+    if simulated.unfinished:
+        rows["Unfinished at the time limit"] = f"{len(simulated.unfinished):,}"
     rows["Preemptions"] = f"{simulated.preemptions:,}"
     rows["Tokens recomputed"] = f"{simulated.recomputed_tokens:,}"
     rows["Utilisation"] = percent(sum(each.utilisation for each in replicas) / len(replicas))

@@ -4,6 +4,7 @@ import codecs
 import json
 import re
 import tomllib
+import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -25,6 +26,8 @@ Size = Annotated[int, msgspec.Meta(ge=1, le=100_000)]
 PoolRole = Literal["both", "prefill", "decode", "attention", "ffn"]
 Engine = Literal["warmturn", "vllm", "sglang", "trtllm", "llama.cpp"]
 WeightDtype = Literal["bf16", "fp8", "fp4", "int4"]
+
+_TOP_LEVEL = ("version", "model", "router", "workers", "simulate")
 
 # `up` sets these itself, or they would have no effect behind a router.
 _NOT_OF_A_POOL = {
@@ -87,13 +90,13 @@ def parse_cluster(text: str, folder: Path = Path()) -> Cluster:
     try:
         table = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ConfigError(f"This is not valid TOML: {error}.") from None
+        raise ConfigError(f"This is not valid TOML: {error}.{_toml_hint(text, error)}") from None
     version = table.get("version", VERSION)
     if type(version) is not int or version != VERSION:
         newer = type(version) is int and version > VERSION
         remedy = "Upgrade warmturn." if newer else f"Write version = {VERSION}."
         raise ConfigError(f"Its version is {version!r}, but this release reads {VERSION}. {remedy}")
-    _check_keys(table, ("version", "model", "router", "workers", "simulate"), "the top level")
+    _check_keys(table, _TOP_LEVEL, "the top level")
     model = table.get("model")
     if not isinstance(model, str) or not model.strip():
         raise ConfigError('It names no model. Put model = "NAME" above the first table.')
@@ -140,6 +143,17 @@ def _text(path: Path) -> str:
         raise ConfigError("It is not text in UTF-8. Save it as that.") from None
 
 
+def _toml_hint(text: str, error: Exception) -> str:
+    """It never quotes the line, which may hold a key."""
+    if place := re.search(r"line (\d+), column (\d+)", str(error)):
+        character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+        if not character.isascii():
+            return f" Retype the {unicodedata.name(character, 'character').lower()} there."
+    if str(error).startswith("Invalid value"):
+        return " Put text in quotes, and write true and false in lower case."
+    return ""
+
+
 def _table(value: object, where: str) -> dict[str, Any]:
     """Keys may be spelled as their flags are."""
     if not isinstance(value, dict):
@@ -154,8 +168,17 @@ def _check_keys(table: Mapping[str, Any], known: Iterable[str], where: str) -> N
     known = list(known)
     for key in table:
         if key not in known:
-            hint = did_you_mean(key, known) or " Remove it, or move it to its own table."
+            hint = _home(key) or did_you_mean(key, known) or " Remove it."
             raise ConfigError(f"{key!r:.80} is not a key of {where}.{hint}", param=key)
+
+
+def _home(key: str) -> str:
+    homes = {
+        "above the first table": _TOP_LEVEL[:2],
+        "under [router]": [*_types(RoutingSettings), *_types(RouterOptions)],
+        "under [[workers]]": _pool_keys(),
+    }
+    return next((f" It belongs {home}." for home, keys in homes.items() if key in keys), "")
 
 
 def _types(kind: Any) -> dict[str, Any]:
@@ -180,11 +203,19 @@ def _typed(table: Mapping[str, Any], kind: Any, where: str) -> dict[str, Any]:
     return values
 
 
+def _pool_keys() -> dict[str, str]:
+    """Each with the field of `Pool` that it goes to."""
+    keys = dict.fromkeys(_types(EngineOptions), "options")
+    keys |= dict.fromkeys(_types(_Serving).keys() - _NOT_OF_A_POOL, "server")
+    return keys | {key: key for key in _types(Pool).keys() - {"options", "server"}}
+
+
 def _pool(table: dict[str, Any], where: str, folder: Path) -> Pool:
-    own = _types(Pool).keys() - {"options", "server"}
-    serving = _types(_Serving).keys() - _NOT_OF_A_POOL
-    _check_keys(table, [*own, *serving, *_types(EngineOptions)], where)
-    server = _typed({key: table[key] for key in table if key in serving}, _Serving, where)
+    fields_by_key = _pool_keys()
+    _check_keys(table, fields_by_key, where)
+    server = _typed(
+        {key: table[key] for key in table if fields_by_key[key] == "server"}, _Serving, where
+    )
     _Serving(**server)
     values = _typed(table, Pool, where)
     if urls := tuple(map(worker_url, values.get("urls", ()))):
@@ -195,7 +226,7 @@ def _pool(table: dict[str, Any], where: str, folder: Path) -> Pool:
         raise ConfigError(f"{where} has both hardware and profile. Keep one.")
     if urls and "snapshot" in values:
         raise ConfigError(f"{where} has both urls and snapshot. Keep one.")
-    options = {key: value for key, value in table.items() if key not in own | serving}
+    options = {key: value for key, value in table.items() if fields_by_key[key] == "options"}
     for keys in (values, options, server):
         for name in keys.keys() & {"profile", "snapshot", "draft_model", "chat_template"}:
             if isinstance(keys[name], str):

@@ -37,7 +37,7 @@ _GENERATING = (
     "/infill",
 )
 _ON_ANY_WORKER = {
-    "GET": "/v1/models /v1/models/{name:.+} /model_info /get_model_info /identity /props /version",
+    "GET": "/v1/models /v1/models/{name:.+} /model_info /get_model_info /props /version",
     "POST": "/tokenize /detokenize /apply-template /v1/embeddings /v1/responses/input_tokens "
     "/v1/messages/count_tokens",
 }
@@ -68,6 +68,7 @@ class Routes:
             self._route("GET DELETE", "/v1/responses/{id}", generation.responses.stored),
             self._route("POST", "/abort_request", self._abort),
             self._route("GET", "/v1/loads", self._loads),
+            self._route("GET", "/identity", self._identity),
             self._route("GET", "/server_info", self._server_info),
             self._route("GET", "/get_server_info", self._server_info),
             self._route("GET POST", "/flush_cache", self._flush, admin=True),
@@ -132,6 +133,14 @@ class Routes:
             if isinstance(load, dict)
         ]
         return call.exchange.json({"loads": listed})
+
+    async def _identity(self, call: Call) -> web.Response:
+        """The first worker's, as a server would answer, and each one's under its name."""
+        replies = await broadcast(self._fleet, call)
+        workers = {member.worker.name: _json(response) or None for member, response in replies}
+        if (first := next(filter(None, workers.values()), None)) is None:
+            return _worst(replies)
+        return call.exchange.json(first | {"workers": workers})
 
     async def _server_info(self, call: Call) -> web.Response:
         """A worker's settings, without the sessions that are that worker's alone."""

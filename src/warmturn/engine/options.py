@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from numbers import Integral
@@ -14,6 +15,7 @@ from warmturn.errors import ConfigError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
+_NEXT_PAIR = re.compile(r"[,\s]+(?=[\w.]+=)")  # A value may hold commas too.
 _LISTS = {"lora_modules": "NAME=PATH", "expect": "KEY=VALUE"}
 
 _OTHER_NAMES = {  # As in vLLM and llama.cpp.
@@ -200,7 +202,7 @@ class EngineOptions:
     def expectations(self) -> list[tuple[str | None, str, str]]:
         """The role, if one is named, the key and the value of each of `expect`."""
         found = []
-        for entry in self.expect:
+        for entry in (part for each in self.expect for part in _NEXT_PAIR.split(each)):
             name, _, value = entry.partition("=")
             role, _, key = name.rpartition(".")
             if not value or key not in KEYS or role not in ("", *ROLES):

@@ -89,7 +89,8 @@ def record_of(
     )
     if route is not None:
         record.execution_mode = route.mode
-        record.prefill_worker, record.decode_worker = route.computer.name, route.decode.name
+        record.prefill_worker = route.prefill.name if route.prefill else None
+        record.decode_worker = route.decode.name
         record.session_reused, record.session_reset = route.session_reused, route.session_reset
         if route.session_reused:
             record.effective_input_length = route.append

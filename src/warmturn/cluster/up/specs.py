@@ -104,6 +104,11 @@ def _spec(model: str, pool: Pool, router: RouterOptions, log_level: str) -> Spec
             f"only warmturn workers can be started. Start {pool.engine} yourself, and add "
             'urls = ["http://HOST:PORT"].'
         )
+    if model.endswith(".json") and not (pool.snapshot or os.path.isdir(model)):
+        raise ConfigError(
+            f"{model} is a config, which is enough only to simulate. To start workers, set model "
+            "to a hub name, a folder or a GGUF file."
+        )
     engine, imaged = EngineOptions.from_keywords(pool.options), False
     if pool.snapshot:
         manifest = read_snapshot(Path(pool.snapshot)).manifest

@@ -235,6 +235,8 @@ def _recurrence(config: _Config, hidden: int) -> tuple[int, int]:
         keys = config.size("linear_num_key_heads") * key
         return heads * key * value, hidden * (2 * keys + 3 * heads * value + 2 * heads)
     inner = config.size("mamba_expand", "expand", default=2) * hidden
+    if "mamba" in config.type:  # It has no MLP for this key to describe.
+        inner = config.size("intermediate_size", default=inner)
     state = config.size("mamba_d_state", "state_size")
     return inner * state, hidden * (3 * inner + 2 * state)
 
