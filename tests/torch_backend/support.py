@@ -88,6 +88,7 @@ class PretendGpu(Gpu):
 def listed_attention(queries, keys, values, block_mask, scale, **_):
     """Flex attention as its kernels work: the mask is asked only about the blocks it lists."""
     blocks, counts = block_mask.kv_indices[:, 0, 0], block_mask.kv_num_blocks[:, 0]
+    assert min(queries.shape[3], values.shape[3]) >= 16
     assert block_mask.shape[-2:] == (queries.shape[2], keys.shape[2])
     slots = (blocks[..., None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE)).flatten(1)
     listed = torch.arange(slots.shape[1]) < counts * BLOCK_SIZE

@@ -67,6 +67,14 @@ def test_a_kept_start_brings_its_profile_and_files(pretend_gpu, tmp_path):
     assert second.cache_memory() == budget
     assert pretend_gpu["profiles"] == 1
     assert (folder / "kernel.so").read_bytes() == b"code"
+    settings["max_num_batched_tokens"] = 16
+    make_backend("torch", model, startup_dir=str(tmp_path), **settings).cache_memory()
+    assert pretend_gpu["profiles"] == 2
+
+
+def test_a_process_may_compile_attention_for_many_engines():
+    with compiling.CompileCache("many").in_use():
+        assert torch._dynamo.config.accumulated_recompile_limit > 256
 
 
 def test_version_1_of_a_kept_start_still_opens():

@@ -8,7 +8,7 @@ from tests.models.support import TOLERANCE, distance, load_model, random_tokens,
 from tests.speculation.support import few_tokens, with_mtp
 from tests.tiny import RECIPES, tiny_model
 from tests.torch_backend.support import GPUS, assert_same_answers, mixed_requests
-from warmturn.backends.torch import graphs
+from warmturn.backends.torch import cache, graphs
 from warmturn.backends.torch.startup import GRAPH_BYTES, cache_bytes
 from warmturn.errors import ConfigError
 
@@ -104,6 +104,14 @@ def test_the_cache_takes_what_the_profile_leaves_of_the_share(pretend_gpu, start
     assert blocks == (256 << 20) // size  # 2 GiB, less the step, graphs and adapters, rounded down.
     with pytest.raises(ConfigError, match=r"Too little memory.*higher gpu_memory_utilization"):
         start(model, **options, gpu_memory_utilization=0.2)
+
+
+def test_the_cache_stays_within_what_attention_can_address(pretend_gpu, start, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_POOL_VALUES", 32 * 64 * 40)  # 32 blocks of 2 heads of 20.
+    options = {"backend": "torch", "compile_mode": "NONE", "graph_mode": "NONE", **SMALL}
+    assert start(**options).max_model_len == 30 * 64
+    with pytest.raises(ConfigError, match="Set kv_cache_tokens to 1920 or less"):
+        start(**options, kv_cache_tokens=2048)
 
 
 def test_the_share_is_the_engine_s_own():

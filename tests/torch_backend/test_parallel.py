@@ -5,7 +5,9 @@ import signal
 import socket
 import subprocess
 import threading
+import weakref
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -206,6 +208,23 @@ def test_processes_match_one_with_a_drafter_and_preemption_until_one_dies(
     assert any(message.startswith("Rank PP0_TP1") for message in caplog.messages)
     llm.close()
     assert [child.poll() is not None for child in children] == [True] * 3
+
+
+def test_neither_failing_nor_closing_waits_for_an_abort_that_graphs_hold_up(pretend_gpu):
+    """NCCL's abort returns only when every graph that captured one of its kernels is gone."""
+    model, failures, aborted = load_model(tiny_model()), [], []
+    backend = make_backend("torch", model, compile_mode="NONE", max_num_batched_tokens=2)
+    backend.load([1])
+    freed = threading.Event()
+    weakref.finalize(backend._stage._plain.layers._decode, freed.set)
+    peers = backend._ranks._peers
+    peers._stage = SimpleNamespace(abort=lambda: aborted.append(freed.wait(20)))
+    peers._device = backend.device
+    backend.watch(failures.append)
+    backend._ranks._end(EngineError("A rank is lost"))
+    assert failures and not aborted
+    backend.close()
+    assert aborted == [True]
 
 
 def test_a_frozen_rank_fails_the_request_that_waits_for_it(start, children, monkeypatch):

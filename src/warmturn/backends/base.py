@@ -35,6 +35,7 @@ class Footprint:
 
     weight_bytes: int
     block_bytes: Sequence[int]  # One block of each group.
+    max_cache_tokens: int = 2**62  # The most that its kernels can address.
 
 
 class Backend(Protocol):

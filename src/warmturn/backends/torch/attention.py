@@ -24,6 +24,8 @@ GATHERED_BLOCKS = 256
 """The most blocks that are copied at once on the CPU, unless one sequence has more."""
 INDEXED_BLOCKS = 4096
 """Likewise for the keys of a sparse index, on any device."""
+MIN_FLEX_DIM = 16
+"""Flex attention refuses narrower heads, which only toy models have."""
 
 Mask = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
@@ -167,7 +169,11 @@ def flex(
 ) -> Tensor:
     from torch.nn.attention import flex_attention
 
-    size = positions.shape[1]
+    size, dim = positions.shape[1], heads.shape[3]
+    if dim < MIN_FLEX_DIM:
+        heads, keys, values = (
+            functional.pad(x, (0, MIN_FLEX_DIM - dim)) for x in (heads, keys, values)
+        )
     mask = flex_attention.BlockMask.from_kv_blocks(
         counts,
         blocks,
@@ -176,10 +182,6 @@ def flex(
         seq_lengths=(heads.shape[2], keys.shape[2]),
         compute_q_blocks=False,
     )
-    # The decoding kernel fits itself to the blocks. The other must be told, on some cards.
-    row_bytes = heads.shape[3] * heads.element_size()
-    step = BLOCK_SIZE if row_bytes <= 256 else 32 if row_bytes <= 512 else 16
-    options: Any = {"BLOCK_N": step} if size > 1 or row_bytes > 512 else {}
     mixed, more = flex_attention.flex_attention(
         heads,
         keys,
@@ -187,12 +189,21 @@ def flex(
         block_mask=mask,
         scale=scale,
         enable_gqa=size > 1,
-        kernel_options=options,
+        kernel_options=_kernel_options(dim, heads.element_size(), size),
         return_aux=flex_attention.AuxRequest(lse=sinks is not None),
     )
     if sinks is not None and more.lse is not None:
         mixed = _sink(mixed, more.lse, sinks, size)
-    return _as_rows(mixed, size)
+    return _as_rows(mixed[..., :dim], size)
+
+
+def _kernel_options(dim: int, itemsize: int, size: int) -> Any:
+    """The decoding kernel fits itself to the blocks. The other must be told, and never to take
+    more keys at once than torch would: they must fit the card's shared memory."""
+    if dim * itemsize > 512:
+        wide = {"BLOCK_N": 16, "num_stages": 1}
+        return {**wide, "BLOCK_M": 32} if size > 1 else wide
+    return {"BLOCK_N": BLOCK_SIZE if itemsize == 2 and dim <= 128 else 32} if size > 1 else {}
 
 
 @cache

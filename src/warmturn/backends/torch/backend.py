@@ -23,7 +23,7 @@ from warmturn.backends.draws import Draw, Drawn
 from warmturn.backends.identity import Report
 from warmturn.backends.portable import BlockFormat, Bytes
 from warmturn.backends.settings import BackendSettings
-from warmturn.backends.torch.cache import assemble, block_bytes
+from warmturn.backends.torch.cache import addressable_tokens, assemble, block_bytes
 from warmturn.backends.torch.device import Gpu, open_device, short_name
 from warmturn.backends.torch.parallel.groups import Peers
 from warmturn.backends.torch.parallel.layout import lay_out
@@ -60,6 +60,9 @@ class TorchBackend:
         held = [m for m in model.find(Matrix) if not m.ple or settings.ple_mode == "device"]
         weights = sum(m.outputs * m.inputs for m in held) * self.device.dtype.itemsize
         self.footprint = Footprint(weights, block_bytes(model, self.device))
+        if self.device.gpu:
+            most = addressable_tokens(model, self._rank.shards)
+            self.footprint = replace(self.footprint, max_cache_tokens=most)
 
     def device_memory(self) -> int | None:
         if not isinstance(self.device, Gpu):
@@ -193,6 +196,7 @@ class TorchBackend:
             if self.device.gpu:
                 gc.collect()  # Graphs refer to what holds them.
             self.device.release()
+        self._ranks.wait_for_abort()
 
     def _tell(self, method: Callable[..., Any], *arguments: Any) -> None:
         self._ranks.tell(method, arguments, last_stage=False)

@@ -14,7 +14,6 @@ from warmturn.backends.torch.device import Device, from_numpy
 from warmturn.backends.torch.program import Slot
 from warmturn.backends.torch.tape import Columns
 from warmturn.core.state import BLOCK_SIZE
-from warmturn.errors import ConfigError
 from warmturn.models import Model
 from warmturn.models.ops import Convolution, DeltaRule, KVLayer, NgramTable, SparseIndex, State
 
@@ -65,19 +64,9 @@ class Cache:
             shape, dtype = _form(state, len(kept), self._device.dtype)
             count = num_blocks[self.group(state)] + 1
             if isinstance(state, KVLayer | SparseIndex):
-                self._check_size(count, math.prod(shape[1:]))
                 pool.value = self._device.zeros((shape[0], count, *shape[1:]), dtype)
             else:
                 pool.value = self._device.zeros((count, *shape), dtype)
-
-    def _check_size(self, blocks: int, values: int) -> None:
-        if self._device.gpu and blocks * values >= MAX_POOL_VALUES:
-            most = (MAX_POOL_VALUES // values - 2) * BLOCK_SIZE
-            raise ConfigError(
-                f"On a GPU this model's KV cache can hold at most {most:,} tokens. "
-                f"Set kv_cache_tokens to {most} or less.",
-                param="kv_cache_tokens",
-            )
 
     def copy_block(self, group: int, source: int, target: int) -> None:
         for state in self._states(group):
@@ -132,6 +121,12 @@ def block_bytes(model: Model, device: Device, kept: dict[State, int] | None = No
         shape, dtype = _form(state, None if kept is None else kept[state], device.dtype)
         sizes[state.kind] += math.prod(shape) * dtype.itemsize
     return list(sizes.values())
+
+
+def addressable_tokens(model: Model, shards: int) -> int:
+    """The largest cache on a GPU, with the spare block."""
+    widths = (max(1, kv.heads // shards) * kv.head_dim for kv in model.find(KVLayer))
+    return (MAX_POOL_VALUES // (max(widths, default=1) * BLOCK_SIZE) - 2) * BLOCK_SIZE
 
 
 def _form(

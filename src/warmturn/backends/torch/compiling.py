@@ -17,12 +17,14 @@ from warmturn.backends.torch.program import PROLOGUE, Call, Kind, Program, Slot,
 from warmturn.checkpoints.cache import cache_home
 from warmturn.errors import ConfigError
 
+MAX_VARIANTS = 1 << 16
+"""Of one function, for all the engines of a process. torch's own limit is 256."""
 _environment = threading.Lock()
 
 
 def compile_whole(function: Callable[..., Any]) -> Callable[..., Any]:
     """For each set of sizes that it meets, but for those that a tensor marks as dynamic."""
-    options: dict[str, Any] = {"fullgraph": True, "dynamic": False, "recompile_limit": 256}
+    options: dict[str, Any] = {"fullgraph": True, "dynamic": False, "recompile_limit": MAX_VARIANTS}
     return torch.compile(function, **options)
 
 
@@ -101,12 +103,14 @@ class CompileCache:
             counts = counters["inductor"]
             hits, misses = counts["fxgraph_cache_hit"], counts["fxgraph_cache_miss"]
             try:
-                yield
+                with torch._dynamo.config.patch(accumulated_recompile_limit=MAX_VARIANTS):
+                    yield
             except ShortenTraceback as error:
                 cause = str(error).strip().partition("\n")[0]
                 raise ConfigError(
                     f"torch.compile failed ({cause:.300}). It needs a C++ compiler and Python's "
-                    "headers, and on a GPU Triton. Install them, or set compile_mode to NONE.",
+                    "headers, and on a GPU Triton. Install them, or on the CPU set compile_mode "
+                    "to NONE.",
                     param="compile_mode",
                 ) from error
             finally:

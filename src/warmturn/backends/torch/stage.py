@@ -95,7 +95,15 @@ class Stage:
         self._compile_cache = CompileCache((key, self._device.dtype, self._settings.role))
         if own := kept.get(self._rank.name):
             self._compile_cache.add(own.files)
-            self._working_bytes = own.working_bytes
+            if own.profiled == self._profiled:
+                self._working_bytes = own.working_bytes
+
+    @property
+    def _profiled(self) -> str:
+        """What decides a step's memory. It is the same on all ranks, which rehearse together."""
+        settings, rank = self._settings, self._rank
+        step = settings.max_num_batched_tokens, settings.max_num_seqs, settings.compile_mode
+        return " ".join(map(str, (rank.stages, rank.shards, self._device.dtype, *step)))
 
     def cache_memory(self) -> int:
         """What the whole model's blocks may weigh, for this rank's share of them to fit."""
@@ -140,7 +148,8 @@ class Stage:
         return self._compile_cache.in_use() if compiles else nullcontext()
 
     def keep(self) -> dict[str, Kept]:
-        return {self._rank.name: Kept(self._working_bytes, self._compile_cache.files())}
+        files = self._compile_cache.files()
+        return {self._rank.name: Kept(self._working_bytes, files, self._profiled)}
 
     def copy_block(self, group: int, source: int, target: int) -> None:
         self._cache.copy_block(group, source, target)

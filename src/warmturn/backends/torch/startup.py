@@ -17,6 +17,7 @@ class Kept(msgspec.Struct):
 
     working_bytes: int | None  # The most that a step holds. None on the CPU.
     files: dict[str, bytes]
+    profiled: str = ""  # The settings for which `working_bytes` holds.
 
 
 class _Versioned(msgspec.Struct):

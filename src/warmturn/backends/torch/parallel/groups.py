@@ -5,8 +5,10 @@ hold several engines, and a program that trains may hold one.
 """
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -84,11 +86,17 @@ class Peers:
         self._wait(self._before.broadcast([hidden]))
         return hidden
 
-    def abort(self) -> None:
-        """From any thread: ends the NCCL kernels that wait for a lost rank."""
-        for group in (self._stage, self._before, self._after):
-            if group is not None and self._device.gpu:
-                group.abort()
+    def abort(self) -> list[threading.Thread]:
+        """Ends the NCCL kernels that wait for a lost rank. Returns the threads that do so."""
+        groups = [g for g in (self._stage, self._before, self._after) if g is not None]
+        threads = [
+            threading.Thread(target=_abort, args=[group], daemon=True)
+            for group in groups
+            if self._device.gpu
+        ]
+        for thread in threads:
+            thread.start()
+        return threads
 
     def _wait(self, work: Any) -> None:
         """With NCCL it is the stream that waits, not this thread."""
@@ -99,6 +107,11 @@ class Peers:
                 self._check()
         if work is not None:
             work.wait()
+
+
+def _abort(group: Any) -> None:
+    with suppress(RuntimeError):
+        group.abort()
 
 
 def _group(store: distributed.Store, member: int, size: int, host: str, device: Device) -> Any:

@@ -6,7 +6,6 @@ import select
 import socket
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from queue import SimpleQueue
@@ -30,6 +29,7 @@ SILENT_BEATS = 10
 """A rank that misses so many heartbeats in a row is lost."""
 _ECHO_S = 0.5  # A rank's error may only echo the death of another, which is then about to be heard.
 _VERDICT_S = 4.0  # By then the echo has passed, and a dead process's exit status is in.
+_ABORT_S = 15.0
 _abandoned: list[Peers] = []  # Freeing a gloo group would wait for its collective to time out.
 
 
@@ -52,6 +52,7 @@ class Ranks:
         self._failure: WarmturnError | None = None
         self._on_failure: Callable[[Exception], None] | None = None
         self._strict = False
+        self._aborts: list[threading.Thread] = []
 
     def start(self, settings: BackendSettings, device: Device) -> Device:
         """Returns when every rank has found the model. Under Ray this one may get another GPU."""
@@ -136,6 +137,11 @@ class Ranks:
             _abandoned.append(self._peers)
         self._others, self._launcher, self._store, self._peers = [], None, None, Peers()
 
+    def wait_for_abort(self) -> None:
+        """NCCL's abort ends only once the graphs that hold its kernels are gone."""
+        while self._aborts:
+            self._aborts.pop().join(_ABORT_S)
+
     def _order(
         self,
         others: Sequence[_Other],
@@ -204,7 +210,6 @@ class Ranks:
             other.answers.put(None)
         if self._launcher:
             self._launcher.kill()
-        with suppress(RuntimeError):
-            self._peers.abort()
+        self._aborts = self._peers.abort()
         if failure and on_failure:
             on_failure(failure)
