@@ -55,6 +55,7 @@ class Pool:
     engine: Engine = "warmturn"
     urls: tuple[str, ...] = ()  # Of workers that are already running.
     snapshot: str | None = None  # `up` restores the workers from this folder.
+    snapshot_sha256: str | None = None
     hardware: str | None = None
     profile: str | None = None
     weight_dtype: WeightDtype | None = None
@@ -226,6 +227,8 @@ def _pool(table: dict[str, Any], where: str, folder: Path) -> Pool:
         raise ConfigError(f"{where} has both hardware and profile. Keep one.")
     if urls and "snapshot" in values:
         raise ConfigError(f"{where} has both urls and snapshot. Keep one.")
+    if "snapshot_sha256" in values and "snapshot" not in values:
+        raise ConfigError(f"{where} has snapshot_sha256 but no snapshot. Add it, or remove that.")
     options = {key: value for key, value in table.items() if fields_by_key[key] == "options"}
     for keys in (values, options, server):
         for name in keys.keys() & {"profile", "snapshot", "draft_model", "chat_template"}:

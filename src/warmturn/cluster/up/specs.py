@@ -111,10 +111,12 @@ def _spec(model: str, pool: Pool, router: RouterOptions, log_level: str) -> Spec
         )
     engine, imaged = EngineOptions.from_keywords(pool.options), False
     if pool.snapshot:
-        manifest = read_snapshot(Path(pool.snapshot)).manifest
+        manifest = read_snapshot(Path(pool.snapshot), pool.snapshot_sha256).manifest
         imaged = manifest.tree is not None
         engine = EngineOptions.from_keywords({**manifest.settings.options, **pool.options})
     keys: dict[str, Any] = {"snapshot": pool.snapshot} if pool.snapshot else {"model": model}
+    if pool.snapshot_sha256 is not None:
+        keys["snapshot_sha256"] = pool.snapshot_sha256
     keys |= {"role": pool.role, "log_level": log_level}
     keys |= {
         key: v for key in _FROM_ROUTER if (v := getattr(router, key)) != getattr(RouterOptions, key)
