@@ -1,12 +1,16 @@
 """Fixtures that any test folder may use."""
 
 import os
+import signal
 from functools import cache
 
 import pytest
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("USE_HUB_KERNELS", "0")  # Or transformers may fetch kernels of its own.
+
+# A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
