@@ -40,7 +40,7 @@ class Scripted:
         self.chunk_tokens, self.first_delay, self.chunk_delay = 1, 0.0, 0.0
         self.incremental, self.gives_ids, self.gives_usage, self.tokenizes = False, True, True, True
         self.running = self.most_running = 0
-        self.key = None
+        self.key, self.native = None, False
         self._next_token = count(100_000)
         self._loop = asyncio.new_event_loop()
         self._runner = self._loop.run_until_complete(self._start())
@@ -59,6 +59,7 @@ class Scripted:
         for path in ("/generate", "/v1/completions", "/v1/chat/completions", "/completion"):
             app.router.add_post(path, self._generate)
         app.router.add_get("/v1/models", self._models)
+        app.router.add_get("/model_info", self._model_info)
         app.router.add_post("/tokenize", self._tokenize)
         app.router.add_post("/{verb:open|close}_session", self._session)
         runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
@@ -70,6 +71,9 @@ class Scripted:
         if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
             raise web.HTTPUnauthorized
         return web.json_response({"data": [{"id": "m", "vocab_size": 500, "max_model_len": 4096}]})
+
+    async def _model_info(self, _):
+        return web.json_response({"model_path": "m"} if self.native else {})
 
     async def _tokenize(self, request):
         if not self.tokenizes:

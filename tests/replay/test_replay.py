@@ -188,7 +188,10 @@ def test_a_sweep_writes_a_run_per_load(server, replay, tmp_path):
     [
         ("auto", [{}] * 3),
         ("none", [{}] * 3),
-        ("routing-key", [{"x-smg-routing-key": key} for key in ("a", "b%0D%0A%C3%A9", "a")]),
+        *(
+            (mode, [{"x-smg-routing-key": key} for key in ("a", "b%0D%0A%C3%A9", "a")])
+            for mode in ("routing-key", "auto --policy sticky")
+        ),
         ("target-worker --workers 2", [{"x-smg-target-worker": index} for index in "010"]),
     ],
 )
@@ -303,3 +306,12 @@ def test_any_framing_of_a_reply_is_read_or_named(server, replay, reply, error):
     server.script = lambda _: [Raw(reply)]
     [row] = replay(chain([20], output=2), "--api chat", code=int(error is not None)).rows
     assert row["error"] is None if error is None else error in row["error"]
+
+
+def test_a_model_that_is_asked_for_is_not_dropped(server, replay):
+    server.native = True
+    for model in ("m", "adapter"):
+        replay(chain([10]), f"--model {model}")
+    sent = [(seen.path, seen.body.get("model")) for seen in server.seen]
+    assert sent == [("/generate", None), ("/v1/completions", "adapter")]
+    assert "--model has no effect" in replay(chain([10]), "--model adapter --api generate").err

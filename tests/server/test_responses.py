@@ -192,6 +192,35 @@ def test_what_cannot_be_honoured_is_refused_by_name(puppet, serve):
         ("responses", {"input": [{"type": "computer_call"}]}, "computer_call"),
         ("completions", {"prompt": "Hi", "suffix": "!"}, "suffix"),
         ("completions", {"prompt": "Hi", "best_of": 3}, "best_of"),
+        (
+            "messages",
+            {"messages": [], "max_tokens": 1, "tools": [{"type": "function"}]},
+            "input_schema",
+        ),
+        ("completions", {"prompt": "Hi", "bad_words": ["a"]}, "bad_words"),
+        ("completions", {"prompt": "Hi", "truncate_prompt_tokens": 1}, "truncate_prompt_tokens"),
+        ("responses", {"input": "Hi", "response_format": {"type": "json_object"}}, "text.format"),
+        ("responses", {"messages": [{"role": "user", "content": "Hi"}]}, "input is required"),
     ]:
         reply = served.ask(f"/v1/{route}", fields)
         assert (reply.status, name in reply.message) == (400, True)
+
+
+def test_the_habits_of_other_servers_are_followed_or_named(serve):
+    served = serve()
+    for fields in (
+        {"guided_regex": "7"},
+        {"guided_choice": ["7"]},
+        {"guided_json": {"const": 7}},
+        {"json_schema": {"const": 7}},
+        {"guided_grammar": 'root ::= "7"'},
+        {"grammar": 'root ::= "7"'},
+    ):
+        reply = served.ok("/v1/completions", {"prompt": "Hi", **fields})
+        assert reply["choices"][0]["text"].strip() == "7"
+    limited = {"text": "Hi", "sampling_params": {"max_tokens": 2}}
+    assert "max_new_tokens" in served.ask("/generate", limited).message
+    seeded = ({"max_new_tokens": 8, name: 5} for name in ("seed", "sampling_seed"))
+    one, other = (served.ok("/generate", {"text": "Hi", "sampling_params": s}) for s in seeded)
+    assert one["output_ids"] == other["output_ids"]
+    assert "the route is /v1/completions" in served.ask("/v1//completions/", {}).message

@@ -134,3 +134,10 @@ def test_the_recorder_leaves_other_files_alone(tmp_path):
     with pytest.raises(InputError, match="is not a trace"):
         TraceRecorder(tmp_path / "notes")
     assert (tmp_path / "notes").read_text() == "mine"
+
+
+@pytest.mark.parametrize("command", [["convert", "example"], ["synth"]])
+def test_json_lines_are_not_written_under_another_kind_of_name(tmp_path, capsys, command):
+    assert main(["trace", *command, "--output", str(tmp_path / "out.CSV")]) == 2
+    assert ".jsonl" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())

@@ -223,3 +223,27 @@ def test_a_trace_of_version_1_opens():
     assert (first.input_length, list(first.hash_ids), first.block_size) == (40, [1, 2], 16)
     assert (helper.parent_session_id, helper.block_lengths) == ("a", [16, 3])
     assert (second.turn, second.think_time_s, second.after) == (2, 2, ("sub:1",))
+
+
+@pytest.mark.parametrize("first", ["timestamp", "timestamp_s", "timestamp_ms"])
+@pytest.mark.parametrize("second", ["timestamp", "timestamp_s", "timestamp_ms"])
+def test_rows_that_name_other_time_units_are_not_mixed(tmp_path, first, second):
+    text = LINES.replace("timestamp_s", "{}").replace("{}", first, 1).replace("{}", second)
+    if first == second:
+        assert len(read(tmp_path, text, time_unit="s").requests) == 2
+    else:
+        with pytest.raises(InputError, match=f"line 2: it has {second}, but .* has {first}\\."):
+            read(tmp_path, text, time_unit="s")
+
+
+def test_a_misspelt_field_is_pointed_out(tmp_path):
+    [one, two] = read(tmp_path, json.dumps(ROW | {"session": "a", "think_time": 1, "m": 1})).notes
+    assert "session_id" in one
+    assert "think_time_s" in two
+
+
+def test_a_folder_that_is_left_unread_is_pointed_out(tmp_path):
+    session = {"id": "a", "requests": [{"t": 0, "type": "n", "in": 8, "out": 1}]}
+    (tmp_path / "a.json").write_text(json.dumps(session))
+    (tmp_path / "more").mkdir()
+    assert "were not read" in read_trace(tmp_path).notes[-1]

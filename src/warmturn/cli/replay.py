@@ -75,6 +75,9 @@ def replay(
     """
     if api_key and not (api_key.isascii() and api_key.isprintable()):
         raise InputError("--api-key has characters that a header cannot carry. Check the key.")
+    if options.url and options.header_mode == "auto" and settings.policy == "sticky":
+        options = replace(options, header_mode="routing-key")  # The router at --url is sticky.
+        settings = replace(settings, policy=DEFAULT_ROUTING.policy)
     cluster = _bare_workers(options, listed(worker, prefill, decode), settings)
     plans = {output: options} if sweep is None else _sweep(sweep, options, output)
     for path in plans:

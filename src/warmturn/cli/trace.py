@@ -31,6 +31,7 @@ from warmturn.workload.trace import TraceRequest, write_trace
 app = App(name="trace", help="Measure, convert and make request traces.")
 
 _DEFAULT_LOAD = AgentLoad()
+_OTHER_KINDS = (".csv", ".tsv", ".xlsx", ".parquet", ".zip", ".zst", ".xz", ".bz2")
 _Numbers = Annotated[tuple[int, ...], Parameter(consume_multiple=True)]
 
 
@@ -115,7 +116,7 @@ def convert(
     _check_range("--sample", sample, 1e-9, 1)
     _check_range("--max-pause", max_pause, 0, math.inf)
     factor, output_factor = _factor("--scale", scale), _factor("--output-scale", output_scale)
-    check_output(output, [file])
+    _check_output(output, [file])
 
     requests = load_trace(file, reading).requests
     if sessions or sample:
@@ -147,8 +148,14 @@ def synth(*, output: Path, load: Annotated[AgentLoad, Parameter(name="*")] = _DE
     output
         The file to write; compressed if it ends in .gz.
     """
-    check_output(output, [])
+    _check_output(output, [])
     _write(synthesize(load), output)
+
+
+def _check_output(output: Path, inputs: list[Path]) -> None:
+    check_output(output, inputs)
+    if output.name.lower().removesuffix(".gz").endswith(_OTHER_KINDS):
+        raise InputError(f"--output {output} would hold JSON Lines. End it in .jsonl or .jsonl.gz.")
 
 
 def _write(requests: list[TraceRequest], output: Path) -> None:

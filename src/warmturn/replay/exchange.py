@@ -111,6 +111,7 @@ def _check_whole(answer: Answer, length: int, closed: bool, streamed: bool) -> N
 def _watching(connection: Connection, idle_timeout: float, limit: float) -> Iterator[None]:
     """Ends a silent connection, with one timer for each timeout and none for a chunk."""
     loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle | None
 
     def watch() -> None:
         nonlocal timer

@@ -12,6 +12,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from warmturn.replay.apis import APIS
 from warmturn.replay.bare import BareWorkers
 from warmturn.replay.connection import clock
 from warmturn.replay.options import ReplayOptions
@@ -160,6 +161,8 @@ class _Run:
                 f"{too_long:,} requests need more than the server's {target.context:,} tokens of "
                 f"context. Scale with: warmturn trace convert --max-model-len {target.context}"
             )
+        if target.other_model and not APIS[target.api].names_model:
+            yield f"--model has no effect over the {target.api} API. Use --api completions or chat."
         if self._costs is None and target.vocab_size is None:
             yield (
                 f"The server does not report its vocabulary, so prompts use ids from "

@@ -28,6 +28,7 @@ class Target:
     url: str
     api: str = "completions"
     model: str | None = None
+    other_model: bool = False  # Than the first that the server lists.
     vocab_size: int | None = None
     context: int | None = None
     workers: int = 1
@@ -121,7 +122,10 @@ async def discover(http: aiohttp.ClientSession, options: ReplayOptions) -> Targe
     if "model_path" not in native:
         props = await target.ask("/props")
     target.api = options.api
-    if options.api == "auto":
+    target.other_model = bool(listed) and options.model not in (None, listed[0].get("id"))
+    if options.api == "auto" and target.other_model and not options.sessions:
+        target.api = "completions"  # The native routes name no model.
+    elif options.api == "auto":
         is_native = options.sessions or "model_path" in native
         target.api = (
             "generate" if is_native else "llama" if "total_slots" in props else "completions"

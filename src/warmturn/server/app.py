@@ -169,7 +169,8 @@ class App:
             exchange.headers["Allow"] = allowed = ", ".join(methods.split())
             raise ApiError(405, f"{path} takes {allowed}, not {method}.", "method_not_allowed")
         known = {route.path for route in self._routes}
-        close = [other for other in ("/v1" + path, path.removeprefix("/v1")) if other in known]
+        tidy = "/" + "/".join(filter(None, path.split("/")))
+        close = sorted(known & {tidy, "/v1" + tidy, tidy.removeprefix("/v1")})
         hint = f" Check the client's base URL: the route is {close[0]}." if close else ""
         raise ApiError(404, f"There is no route {method} {path:.200}.{hint}", "unknown_route")
 

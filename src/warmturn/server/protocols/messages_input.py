@@ -81,6 +81,11 @@ class PromptFields(Struct, kw_only=True):
         choice = self.tool_choice or ToolChoice()
         if choice.type == "tool" and not choice.name:
             raise InputError("tool_choice.name is required.", param="tool_choice.name")
+        if any(tool.type == "function" for tool in self.tools or ()):
+            raise InputError(
+                "tools are in OpenAI's form. Give each a name and an input_schema, and no type.",
+                param="tools",
+            )
         thinks = self.thinking is not None and self.thinking.type != "disabled"
         return Chat(
             messages=messages,

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from warmturn.api.config import GenerationConfig
 from warmturn.engine.messages import Delta, Finish
 from warmturn.errors import InputError
-from warmturn.server.errors import ApiError
+from warmturn.server.errors import ApiError, refuse_any
 from warmturn.server.exchange import DONE, Dialect, Exchange, Json, Writer, data
 from warmturn.server.generation import Generation
 from warmturn.server.options import MAX_LABEL_LENGTH, MAX_TOP_LOGPROBS
@@ -125,9 +125,26 @@ class CompletionFields(Sampling, kw_only=True):
     priority: int | None = None
     prompt_cache_key: str | None = None
     session_params: SessionParams | None = None
+    guided_json: dict[str, Any] | str | None = None  # vLLM's earlier names.
+    guided_regex: str | None = None
+    guided_grammar: str | None = None
+    guided_choice: list[str] | None = None
+    json_schema: dict[str, Any] | str | None = None  # llama.cpp's.
+    grammar: str | None = None
+    bad_words: Any = None
+    allowed_token_ids: Any = None
+    use_beam_search: Any = None
+    truncate_prompt_tokens: Any = None
 
     def request(self, exchange: Exchange, prompt: Chat | str | list[int], **more: Any) -> Request:
-        structured = self.structured_outputs or StructuredOutputs()
+        refuse_any(self, "bad_words", "allowed_token_ids", remedy="Use logit_bias.")
+        refuse_any(self, "use_beam_search", "truncate_prompt_tokens")
+        structured = self.structured_outputs or StructuredOutputs(
+            json=self.json_schema if self.guided_json is None else self.guided_json,
+            regex=self.guided_regex or None,
+            grammar=self.guided_grammar or self.grammar or None,
+            choice=self.guided_choice or None,
+        )
         checked_schema(structured, "structured_outputs")
         schema = (self.response_format or ResponseFormat()).resolve("response_format")
         config = self.config(

@@ -9,7 +9,7 @@ from msgspec import Struct
 from warmturn.api.config import GenerationConfig
 from warmturn.errors import InputError
 from warmturn.server.body import convert
-from warmturn.server.errors import unsupported
+from warmturn.server.errors import refuse_any
 from warmturn.server.exchange import Exchange, Json
 from warmturn.server.options import Images
 from warmturn.server.protocols.content import (
@@ -101,11 +101,13 @@ class ResponsesFields(Struct, kw_only=True):
     background: bool | None = None
     conversation: Any = None
     prompt: Any = None
+    response_format: Any = None
 
     def items(self) -> list[Json]:
-        for name in ("background", "conversation", "prompt"):
-            if getattr(self, name):
-                raise unsupported(name)
+        refuse_any(self, "background", "conversation", "prompt")
+        refuse_any(self, "response_format", remedy="In Responses it is text.format.")
+        if self.input in (None, []) and not (self.previous_response_id or self.instructions):
+            raise InputError("input is required: a string, or a list of items.", param="input")
         if isinstance(self.input, str):
             return [{"type": "message", "role": "user", "content": self.input}]
         return self.input or []

@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from warmturn.api.config import GenerationConfig
 from warmturn.engine.messages import Delta, Finish
 from warmturn.errors import InputError
-from warmturn.server.errors import ApiError, unsupported
+from warmturn.server.errors import ApiError, refuse_any
 from warmturn.server.exchange import DONE, Dialect, Exchange, Json, Route, Writer, data
 from warmturn.server.generation import Generation
 from warmturn.server.protocols import openai
@@ -39,6 +39,8 @@ class SamplingParams(openai.Sampling, kw_only=True):
     json_schema: str | dict[str, Any] | None = None
     stop_regex: Any = None
     structural_tag: Any = None
+    seed: int | None = None  # The name in the other APIs.
+    max_tokens: Any = None
 
 
 class GenerateFields(Struct, kw_only=True):
@@ -63,9 +65,8 @@ class GenerateFields(Struct, kw_only=True):
     input_embeds: Any = None
 
     def prompts(self) -> Sequence[str | list[int]]:
-        for name in ("image_data", "audio_data", "video_data", "input_embeds"):
-            if getattr(self, name):
-                raise unsupported(name, "This model reads only text.")
+        media = "image_data", "audio_data", "video_data", "input_embeds"
+        refuse_any(self, *media, remedy="This model reads only text.")
         if self.text is not None and self.input_ids is None:
             return prompts_of(self.text, "text")
         if self.input_ids is not None and self.text is None:
@@ -114,14 +115,13 @@ class GenerateFields(Struct, kw_only=True):
         return value[index] if isinstance(value, list) else value
 
     def _config(self, params: SamplingParams) -> GenerationConfig:
-        for name in ("stop_regex", "structural_tag"):
-            if getattr(params, name):
-                raise unsupported(name)
+        refuse_any(params, "stop_regex", "structural_tag")
+        refuse_any(params, "max_tokens", remedy="In sampling_params it is max_new_tokens.")
         top = (self.top_logprobs_num or 0) if self.return_logprob else None
         return params.config(
             max_new_tokens=params.max_new_tokens,
             min_new_tokens=params.min_new_tokens,
-            seed=params.sampling_seed,
+            seed=params.seed if params.sampling_seed is None else params.sampling_seed,
             json_schema=checked_schema(params.json_schema, "json_schema"),
             logprobs=top,
             prompt_logprobs=None if self.prompt_start is None else top,

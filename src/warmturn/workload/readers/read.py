@@ -12,7 +12,14 @@ from warmturn.errors import InputError
 from warmturn.workload.readers.files import read_lines, read_records
 from warmturn.workload.readers.options import BadTrace, Format, ReadOptions
 from warmturn.workload.readers.order import in_order
-from warmturn.workload.readers.rows import as_object, is_header, recognise, typed_rows, unit_in_name
+from warmturn.workload.readers.rows import (
+    as_object,
+    is_header,
+    near_misses,
+    recognise,
+    typed_rows,
+    unit_in_name,
+)
 from warmturn.workload.readers.tabular import Found, read_rows
 from warmturn.workload.readers.weka import WekaReader
 from warmturn.workload.trace import MAX_LENGTH, Trace
@@ -37,6 +44,8 @@ def read_trace(path: str | os.PathLike[str], options: ReadOptions | None = None)
         if not reader.found.requests:
             raise BadTrace("it holds no requests.")
         requests = in_order(reader.found)
+        if reader.in_folder and any(path.is_dir() for path in source.glob("[!.]*")):
+            reader.found.notes.append(f"The folders inside {source} were not read.")
     name = source.resolve().name if reader.in_folder else source.name
     return Trace(requests, name, reader.format, reader.hash.hexdigest(), (*reader.found.notes,))
 
@@ -101,5 +110,7 @@ class _Reader:
         elif self.in_folder:
             raise BadTrace("only WEKA sessions are read as a folder. Name one trace file.")
         else:
-            rows = typed_rows(chain([first], records.rows), records.decimal_comma)
-            read_rows(rows, path, self.format, unit_in_name(first[1]), self._options, self.found)
+            self.found.notes += near_misses(first[1])
+            unit = unit_in_name(tuple(first[1]))
+            rows = typed_rows(chain([first], records.rows), records.decimal_comma, unit)
+            read_rows(rows, path, self.format, unit, self._options, self.found)

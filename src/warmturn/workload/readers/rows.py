@@ -1,5 +1,6 @@
 """One typed row for all the formats that hold a request per line, and how each is recognised."""
 
+import difflib
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
@@ -84,6 +85,7 @@ _FIELDS = {
     ),
 }
 _REQUIRED = ("timestamp", "input_length", "output_length")
+_MISSPELT = ("session_id", "turn", "hash_ids", "block_size", "think_time_s")
 _NOT_MOONCAKE = {"sessionid", "turn", "blocksize", "thinktimes"}
 
 
@@ -99,8 +101,19 @@ def is_header(cells: list[str]) -> bool:
     return len({_FIELDS.get(fold(cell)) for cell in cells if len(cell) < 64} & {*_REQUIRED}) > 1
 
 
-def unit_in_name(record: Iterable[str]) -> TimeUnit | None:
-    return next((_UNIT_COLUMNS[name] for name in map(fold, record) if name in _UNIT_COLUMNS), None)
+@lru_cache(maxsize=256)
+def unit_in_name(names: tuple[str, ...]) -> TimeUnit | None:
+    return next((_UNIT_COLUMNS[name] for name in map(fold, names) if name in _UNIT_COLUMNS), None)
+
+
+def near_misses(record: dict[str, Any]) -> Iterator[str]:
+    """A note for each field that is ignored, though it looks like one that the record lacks."""
+    present = {_FIELDS.get(fold(name)) for name in record}
+    absent = [field for field in _MISSPELT if field not in present]
+    for name in record:
+        if fold(name) not in _FIELDS:
+            for field in difflib.get_close_matches(name.lower(), absent, n=1, cutoff=0.8):
+                yield f"The field {shown(name)} is ignored. If it means {field}, rename it."
 
 
 def recognise(record: dict[str, Any]) -> Format:
@@ -133,16 +146,17 @@ def as_object(record: Any, line: int) -> dict[str, Any] | None:
 
 
 def typed_rows(
-    records: Iterable[tuple[int, Any]], decimal_comma: bool
+    records: Iterable[tuple[int, Any]], decimal_comma: bool, unit: TimeUnit | None
 ) -> Iterator[tuple[int, Row]]:
-    """Yields rows whose `timestamp` is a float, or the text of a date."""
+    """Yields rows whose `timestamp` is a float, or the text of a date. All name the same unit."""
     decode = msgspec.json.Decoder(Row).decode
     for line, record in records:
         if isinstance(record, str):
             try:
                 row = decode(record)
                 time = row.timestamp if row.timestamp_s is None else row.timestamp_s
-                if type(time) is float or type(time) is int:
+                named = None if row.timestamp_s is None else "s"
+                if named == unit and (type(time) is float or type(time) is int):
                     row.timestamp = float(time)
                     yield line, row
                     continue
@@ -150,7 +164,11 @@ def typed_rows(
                 pass
             if (record := as_object(record, line)) is None:
                 continue
-        yield line, _untidy(record, line, decimal_comma)
+        row = _untidy(record, line, decimal_comma)
+        if (own := unit_in_name(tuple(record))) != unit:
+            first, this = (f"timestamp_{each}" if each else "timestamp" for each in (unit, own))
+            raise BadTrace(f"it has {this}, but the first row has {first}. Use one unit.", line)
+        yield line, row
 
 
 @lru_cache(maxsize=256)
