@@ -3,6 +3,8 @@
 import json
 import shutil
 import stat
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -121,9 +123,9 @@ def test_no_client_is_let_in_before_the_oracle_matches(made, here, monkeypatch):
 
 
 def test_a_request_waits_for_a_large_cache(made, here, monkeypatch):
-    go, load = threading.Event(), WarmCache.load
+    go, read = threading.Event(), WarmCache.read
     monkeypatch.setattr(hosts, "AWAITED_CACHE_BYTES", 0)
-    monkeypatch.setattr(WarmCache, "load", lambda *arguments: go.wait(60) and load(*arguments))
+    monkeypatch.setattr(WarmCache, "read", lambda *arguments: go.wait(60) and read(*arguments))
     url = here(made("state"))
     with ThreadPoolExecutor() as pool:
         share = pool.submit(cached_share, url)
@@ -235,3 +237,11 @@ def test_the_torch_backend_round_trips(tmp_path, here):
         "startup/torch-target.msgpack" in create(tmp_path / "s", tiny_model(), *flags).json["files"]
     )
     assert cached_share(here(tmp_path / "s")) > 0.95
+
+
+def test_the_restoring_command_imports_no_engine():
+    """Its imports come before the server's, and so add to every restore."""
+    script = (
+        "import sys, warmturn.cli.snapshot; print({'numpy', 'aiohttp', 'rich'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
