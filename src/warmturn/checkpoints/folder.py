@@ -88,6 +88,11 @@ def _read_config(source: Source) -> dict[str, Any]:
             f"{source.name} is a LoRA adapter, not a model. Load its base model"
             f"{f' ({base})' if base else ''} and give this as the adapter."
         )
+    if "manifest.json" in source and "manifest.sha256" in source:
+        raise MissingFileError(
+            f"{source.name} is a snapshot, not a model. Give it to serve --snapshot or to "
+            "snapshot restore."
+        )
     raise MissingFileError(
         f"{source.name} has no config.json and no GGUF file. Give the folder or hub name of a "
         "model saved by transformers, or a GGUF file."

@@ -70,6 +70,11 @@ class DiskTier:
         if threading.current_thread() is not self._writer.thread and self._writer.thread.is_alive():
             self._writer.queue.join()
 
+    def rescan(self) -> None:
+        """Learns what others have written to the folder, and waits for that."""
+        self._writer.queue.put(self.store.rescan)
+        self.flush()
+
     def close(self) -> None:
         self._writer.queue.put(None)
         self._reader.queue.put(None)

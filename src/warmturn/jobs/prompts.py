@@ -119,7 +119,8 @@ class Prompts:
         if isinstance(value, list) and all(isinstance(item, dict) for item in value):
             return {"messages": _messages(value)}
         if not isinstance(value, str) and not (self._raw and isinstance(value, list)):
-            raise InputError(f"The column {name!r} must be text, but is {value!r:.80}.")
+            hint = " Token ids need --raw." if isinstance(value, list) else ""
+            raise InputError(f"The column {name!r} must be text, but is {value!r:.80}.{hint}")
         if name == "instruction" and "input" in row:
             value = f"{value}\n\n{_as_text(row['input'])}"
         return {"query": value}

@@ -115,8 +115,7 @@ class DiskStore:
     ) -> list[Address]:
         """Makes room for a sequence, and returns the blocks to `write` or `give_up`."""
         if time.monotonic() - self._scanned_at > _RESCAN_S:
-            private_folder(str(self.folder.parent))
-            self._scan()
+            self.rescan()
         now, stored_bytes = time.time(), self.size
         with self._lock:
             stored = [find(self._cache, address) for address in addresses]
@@ -132,6 +131,10 @@ class DiskStore:
             elif name in self._retention:
                 missing.append(address)
         return missing
+
+    def rescan(self) -> None:
+        private_folder(str(self.folder.parent))
+        self._scan()
 
     def write(self, parcel: Parcel) -> None:
         """There is no fsync: after a power cut, the checksum tells a torn file."""

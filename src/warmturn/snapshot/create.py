@@ -66,7 +66,7 @@ def create(
             copies = None if criu else sources.copy_all(settings, fingerprints, draft.path)
         with step("start"):
             child, ticket = Child(transaction), secrets.token_hex(16)
-            child.spawn(WORKER, _without_secrets())
+            child.spawn(WORKER, _without_secrets() if criu else os.environ)
             host, arguments = child.host, launch.from_sources(settings)
             if copies:  # It starts from the copies, which shows that they are enough.
                 arguments = launch.from_copies(settings, copies, draft.path, None)
@@ -83,7 +83,8 @@ def create(
         with step("warm"):
             for remark in host.load(draft.path) if asked.url else ():
                 note(remark)
-            host.warm(rows, asked.raw)
+            for remark in host.warm(rows, asked.raw):
+                note(remark)
             cached_tokens, sessions = host.holdings()
         with step("inventory"):
             assert child.pid is not None

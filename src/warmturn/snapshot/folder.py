@@ -83,7 +83,7 @@ def read_snapshot(path: Path, pin: str | None = None) -> Snapshot:
             raise SnapshotError(f"{problem} {_PIN}")
         content = _read(path / MANIFEST)
         digest = hashlib.sha256(content).hexdigest()
-        if pin is not None and pin.strip().lower() != digest:
+        if pin is not None and _pinned(pin) != digest:
             raise SnapshotError(
                 f"{path / MANIFEST} has the hash {digest}, not the pinned {pin!r:.80}. "
                 "Check that this is the snapshot you mean."
@@ -128,13 +128,20 @@ def check_files(snapshot: Snapshot, verify: bool) -> None:
         raise SnapshotError(f"The checksum is wrong for {', '.join(damaged)}. {_AGAIN}")
 
 
+def _pinned(pin: str) -> str:
+    """As `create` prints it, as sha256sum does, or as container tools write a digest."""
+    return pin.strip().lower().removeprefix("sha256").removesuffix(MANIFEST).strip(": *")
+
+
 def _check_is_folder(path: Path) -> None:
     if not os.path.lexists(path):
         raise SnapshotError(f"There is no snapshot at {path}. Make one with snapshot create.")
     _check_entry(path, path.lstat())
     if path.name.startswith(DRAFT_PREFIX):
         raise SnapshotError(f"{path} is what an unfinished create left. Run create again.")
-    if not path.is_dir() or (os.access(path, os.X_OK) and not os.path.lexists(path / MANIFEST)):
+    if not path.is_dir():
+        raise SnapshotError(f"{path} is a file, not a snapshot. Give its folder.")
+    if os.access(path, os.X_OK) and not os.path.lexists(path / MANIFEST):
         raise SnapshotError(f"{path} is not a snapshot: it has no {MANIFEST}. Check the path.")
 
 

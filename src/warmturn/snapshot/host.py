@@ -59,6 +59,7 @@ class Host:
 
     def __init__(self, detached: threading.Event | None = None) -> None:
         self._detached = detached or threading.Event()
+        self._is_image = False
         self._engine, self._listener, self._trial = ExitStack(), ExitStack(), ExitStack()
 
     def settle(self, environment: Mapping[str, str], path: Path | None, level: str) -> None:
@@ -96,9 +97,17 @@ class Host:
         """Takes a captured cache and its sessions. Returns what the user should know."""
         return _remarks(self.server.run(warm_state.load_state(self._service, folder / WARM)))
 
-    def warm(self, rows: Sequence[tuple[str, dict[str, Any]]], raw: bool) -> None:
-        """Each row is its place in a file, and a request."""
+    def warm(self, rows: Sequence[tuple[str, dict[str, Any]]], raw: bool) -> list[str]:
+        """Each row is its place in a file, and a request. Returns what the user should know."""
         self.server.run(self._warm(rows, raw))
+        stats = self.llm.stats()
+        needed = max(stats.kv_cached_tokens, stats.prompt_tokens - stats.cached_tokens)
+        if not rows or needed < stats.kv_total_tokens:
+            return []
+        return [
+            f"warning: the prompts fill the KV cache of {stats.kv_total_tokens:,} tokens, so the "
+            "earlier ones may not be warm. Raise --kv-cache-tokens."
+        ]
 
     def holdings(self) -> tuple[int, int]:
         """The cached tokens, and the sessions."""
@@ -120,10 +129,13 @@ class Host:
         self._trial.close()
         self._listener.close()
         os.chdir("/")
+        self._is_image = True
 
     def admit(self, folder: Path, migrating: bool, detach: bool) -> list[str]:
         """Lets every client in. Returns what the user should know."""
         self._trial.close()
+        if self._is_image and (tier := self.llm.kv.engine.tier):
+            tier.rescan()  # Its earlier lives have written turns that the image knows nothing of.
         cache, remarks = folder / WARM / warm_state.CACHE_FILE, []
         later = cache.exists() and not migrating and cache.stat().st_size > AWAITED_CACHE_BYTES
 
