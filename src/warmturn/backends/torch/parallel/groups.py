@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed
+from torch._C._distributed_c10d import PrefixStore, Store
 from torch.nn import functional
 
 from warmturn.backends.torch.device import Device
@@ -35,7 +36,7 @@ class Peers:
 
     def connect(
         self,
-        store: distributed.Store,
+        store: Store,
         host: str,
         rank: Rank,
         device: Device,
@@ -45,7 +46,7 @@ class Peers:
         self._device, self._check = device, check
 
         def group(name: str, member: int, size: int) -> Any:
-            return _group(distributed.PrefixStore(name, store), member, size, host, device)
+            return _group(PrefixStore(name, store), member, size, host, device)
 
         # Each is used at once, since NCCL takes its memory and meets its peers only then.
         if rank.shards > 1:
@@ -114,7 +115,7 @@ def _abort(group: Any) -> None:
         group.abort()
 
 
-def _group(store: distributed.Store, member: int, size: int, host: str, device: Device) -> Any:
+def _group(store: Store, member: int, size: int, host: str, device: Device) -> Any:
     groups: Any = distributed  # A build without CUDA has no NCCL.
     if device.gpu:
         if host.startswith("127."):
