@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+import subprocess
+import threading
 
 import pytest
 
@@ -14,6 +16,8 @@ from warmturn.cluster.options import RouterOptions
 from warmturn.cluster.up.specs import workers_of
 from warmturn.errors import InputError
 from warmturn.snapshot.child import Child
+from warmturn.snapshot.inventory import check_ids_are_free
+from warmturn.snapshot.manifest import Tree
 
 
 def test_a_process_finds_the_turns_that_its_last_life_left_on_disk(criu, tmp_path):
@@ -28,6 +32,15 @@ def test_a_process_finds_the_turns_that_its_last_life_left_on_disk(criu, tmp_pat
         os.waitpid(first["pid"], 0)
     with restored(tmp_path / "s") as second:
         assert (cached, turn(second["url"], tokens(100))) == (0, (answer, 99))
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self"), reason="reads /proc")
+def test_a_restore_waits_for_the_pid_of_a_server_that_has_ended():
+    with subprocess.Popen(["true"]) as ended:
+        os.waitid(os.P_PID, ended.pid, os.WEXITED | os.WNOWAIT)
+        threading.Timer(0.2, ended.wait).start()
+        check_ids_are_free(Tree(ended.pid, [ended.pid], [], (1, 2, 3), {}))
+        assert not os.path.exists(f"/proc/{ended.pid}")
 
 
 def test_prompts_that_overfill_the_cache_get_a_warning(tmp_path):

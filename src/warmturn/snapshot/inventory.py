@@ -46,6 +46,10 @@ def check_dead(tree: Tree) -> None:
 
 
 def check_ids_are_free(tree: Tree) -> None:
+    """A server that has just ended keeps its pid until init collects it, which can take seconds."""
+    deadline = time.monotonic() + _DYING_S
+    while _state(tree.pid) == "Z" and time.monotonic() < deadline:
+        time.sleep(0.02)
     if taken := [str(pid) for pid in tree.ids if _state(pid)]:
         raise SnapshotError(
             f"A process snapshot needs its pids back, but these are in use: {', '.join(taken)}. "
