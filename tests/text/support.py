@@ -63,7 +63,8 @@ def _template(name):
 
 
 def _mistral(style, before, call, between, after):
-    loop = f"{{% for c in m.tool_calls %}}{call}{{{{ '' if loop.last else '{between}' }}}}{{% endfor %}}"
+    separator = f"{{{{ '' if loop.last else '{between}' }}}}"
+    loop = f"{{% for c in m.tool_calls %}}{call}{separator}{{% endfor %}}"
     return Family(
         _template("mistral").replace("CALLS{{", before + loop + after + "{{"), style, "</s>"
     )

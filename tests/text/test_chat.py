@@ -53,7 +53,7 @@ def encode(family, messages, **options):
 
 
 def shared(first, second):
-    return len(os.path.commonprefix([first.token_ids, second.token_ids]))
+    return len(os.path.commonprefix([first.token_ids, second.token_ids]))  # noqa: RUF071
 
 
 @every_family

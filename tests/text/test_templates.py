@@ -127,7 +127,8 @@ def test_reasoning_that_the_caller_began_is_continued():
 @pytest.mark.parametrize("family", ["chatml", "hermes"])
 def test_a_generic_reply_sent_back_renders_as_it_was_generated(family, lead):
     text = model(family)
-    one = '<tool_call>\n{"name": "weather", "arguments": {"days":1.0,  "city": "\\u00c5s"}}\n</tool_call>'
+    call = '{"name": "weather", "arguments": {"days":1.0,  "city": "\\u00c5s"}}'
+    one = f"<tool_call>\n{call}\n</tool_call>"
     chat, output = Chat(HI, [WEATHER], tools_prompt="generic"), f"{lead}{one}\n{one}"
     prompt = text.encode_chat(chat)
     assert '"name": "weather"' in prompt.text

@@ -40,7 +40,9 @@ class Lark:
         if text not in self._names:
             self._size += len(text)
             if self._size > _MAX_SIZE:  # Each parameter may need a copy of all the definitions.
-                raise InputError("The tools' schemas are too large to enforce. Shorten them.", param="tools")
+                raise InputError(
+                    "The tools' schemas are too large to enforce. Shorten them.", param="tools"
+                )
             self._names[text] = f"part{len(self._parts)}"
             self._parts.append({"name": self._names[text], **part})
         return f"@{self._names[text]}"

@@ -131,4 +131,5 @@ class Compiler:
 
 
 def _reason(matcher: LLMatcher) -> str:
-    return " ".join(matcher.get_error().replace("<non-verbose/>", "").split())[:_ERROR_LENGTH].rstrip(".")
+    reason = " ".join(matcher.get_error().replace("<non-verbose/>", "").split())
+    return reason[:_ERROR_LENGTH].rstrip(".")
