@@ -117,7 +117,8 @@ class Dispatch:
     async def _attempt(self, route: Route) -> _Ending:
         members, job = self._fleet.members, self._job
         decode = members[route.decode]
-        prefill, peer = (worker and members[worker] for worker in (route.prefill, route.pull_from))
+        prefill = members[route.prefill] if route.prefill else None
+        peer = members[route.pull_from] if route.pull_from else None
         helpers = [member for member in (prefill, peer) if member is not None]
         silent = decode
 
@@ -134,9 +135,8 @@ class Dispatch:
 
         named, tokens = job.session is not None, route.turn.input_tokens
         note = self._fleet.conversations.note(job.prompt, tokens, named, job.streaming_session)
-        attempt = Attempt(
-            job, route, prefill and prefill.adapter, peer and peer.adapter, note, prefilled
-        )
+        prefiller, holder = (member.adapter if member else None for member in (prefill, peer))
+        attempt = Attempt(job, route, prefiller, holder, note, prefilled)
         adapter = decode.adapter
         assert adapter is not None  # A worker that is up has one.
         try:

@@ -96,7 +96,8 @@ def delta_rule(
         mixed = _delta_chunk(memory[spans], q, k, v, write, decay)
         outputs[chosen.masked_fill(~real, rows)] = mixed.transpose(1, 2)
     pool[batch["states", group]] = memory
-    return outputs[:rows].flatten(1) * pool.shape[-2] ** -0.5
+    scale: float = pool.shape[-2] ** -0.5
+    return outputs[:rows].flatten(1) * scale
 
 
 def _rounds(counts: list[int]) -> Iterator[tuple[slice, int, int]]:
