@@ -98,7 +98,7 @@ def test_a_note_of_version_1_is_read_and_a_newer_one_is_passed_over():
         ("route --prefill 127.0.0.1:1", "needs a decode worker"),
         ("route --worker 127.0.0.1:1 --harm-weight -1", "harm_weight must be 0 or more"),
         ("replay example", "Give either --url"),
-        ("replay example --url 127.0.0.1:1 --policy sticky", "have no effect"),
+        ("replay example --url 127.0.0.1:1 --policy round-robin", "have no effect"),
     ],
 )
 def test_commands_refuse_what_cannot_work(capsys, monkeypatch, arguments, message):

@@ -65,7 +65,7 @@ def damaged(config):
             yield from ({**config, key: inner} for inner in damaged(value))
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")  # Those are of earlier tests.
 @pytest.mark.parametrize("family", RECIPES)
 def test_no_damaged_config_gives_a_traceback(family):
     checkpoint = open_checkpoint(tiny_model(family)).preview()
