@@ -1,6 +1,7 @@
 """SmolLM2-135M against transformers, at every one of 4,000 positions and for every token."""
 
 from pydoc_data.topics import topics
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,8 +15,12 @@ def transformers_logits(name, tokens, dtype):
     import torch
     from transformers import AutoModelForCausalLM
 
+    def linear(layer, x):
+        """Sums in float32 and rounds once, as torch does, but quickly on any processor."""
+        return torch.nn.functional.linear(x.float(), layer.weight.float(), layer.bias).to(x.dtype)
+
     model = AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
-    with torch.no_grad():
+    with torch.no_grad(), mock.patch.object(torch.nn.Linear, "forward", linear):
         return model(torch.tensor([tokens]), use_cache=False).logits[0].float().numpy()
 
 

@@ -205,8 +205,8 @@ def test_priority_orders_the_queue_and_warming_comes_last(start, puppet):
         await until(lambda: puppet.batches)
         waits = asyncio.gather(
             run("warming", tokens(90), greedy(0), background=True, priority=-9),
-            run("low", "a", priority=5),
-            run("high", "b", priority=-5),
+            run("low", [7], priority=5),  # Token ids, since text is queued later, from a thread.
+            run("high", [8], priority=-5),
         )
         asyncio.get_running_loop().call_soon(puppet.release)
         await waits

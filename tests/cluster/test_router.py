@@ -69,7 +69,8 @@ def test_eight_chats_use_both_workers_and_every_later_turn_hits(serve, route, po
 @pytest.mark.parametrize("policy", ["kv-aware", "least-loaded"])
 def test_long_streams_are_not_forgotten_across_health_checks(puppet, serve, route, policy):
     busy, idle = serve(), serve()
-    router = route(busy, idle, policy=policy, health_interval=0.01)
+    # A sync would wait for the held step, and the health checks with it.
+    router = route(busy, idle, policy=policy, health_interval=0.01, sync_interval=600)
     puppet.hold()
     held = {"x-smg-target-worker": "0"}
     streams = [router.send("/generate", body([5, 6, n], stream=True), held) for n in range(7, 11)]

@@ -3,7 +3,6 @@
 import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from functools import cache
 from typing import Self
 
 import msgspec
@@ -32,11 +31,6 @@ from warmturn.routing.settings import Mechanism, Role
 _MARK = re.compile(rb"^%b([^\n]*)\n\n" % re.escape(MARK_PREFIX), re.MULTILINE)
 _read_mark = msgspec.json.Decoder(Mark).decode
 _CLOSES_A_CALL = 1024
-
-
-@cache
-def _pass() -> dict[str, str]:
-    return {PASS_HEADER: cluster_pass()}
 
 
 class MarkReader(Reader):
@@ -104,6 +98,7 @@ class Warmturn(Reporting):
     def __init__(self, link: Link, cards: Sequence[Json]) -> None:
         super().__init__(link, cards)
         self._tails: dict[str, Tail] = {}
+        self._pass = {PASS_HEADER: cluster_pass()}
 
     @classmethod
     async def recognise(cls, link: Link, cards: Sequence[Json], info: Json) -> Self | None:
@@ -130,7 +125,7 @@ class Warmturn(Reporting):
         return Held(sessions, True, holdings.prefill_tokens_per_s, speed or None, holdings.totals)
 
     async def history(self, session: str) -> list[int] | None:
-        _, data = await self.link.call(f"/kv/conversation?session={session}", headers=_pass())
+        _, data = await self.link.call(f"/kv/conversation?session={session}", headers=self._pass)
         return token_list(part(loads(data), "tokens"))
 
     async def close(self, sessions: Sequence[str], evict: bool) -> None:
@@ -138,7 +133,7 @@ class Warmturn(Reporting):
             self._tails.pop(session, None)
         for start in range(0, len(sessions), _CLOSES_A_CALL):
             body = {"sessions": sessions[start : start + _CLOSES_A_CALL], "evict": evict}
-            await self.link.call("/kv/release", body, _pass())
+            await self.link.call("/kv/release", body, self._pass)
 
     @asynccontextmanager
     async def send(self, attempt: Attempt) -> AsyncIterator[tuple[ClientResponse, Reader]]:
@@ -178,12 +173,12 @@ class Warmturn(Reporting):
         if tail:
             changes["input_ids"] = call.get("input_ids")[tail.length :]
         attempt.sent_tokens = len(changes["input_ids"]) if tail else None
-        headers = call.headers | _pass() | {ORDERS_HEADER: msgspec.json.encode(orders).decode()}
+        headers = call.headers | self._pass | {ORDERS_HEADER: msgspec.json.encode(orders).decode()}
         return await self.link.send(call.method, call.target, call.body(**changes), headers)
 
     async def _holdings(self, notes: bool) -> Holdings:
         target = "/kv/holdings?notes=1" if notes else "/kv/holdings"
-        status, data = await self.link.call(target, headers=_pass())
+        status, data = await self.link.call(target, headers=self._pass)
         if status in (401, 403):
             raise ConfigError(
                 f"The worker {self.link.url} has another cluster secret. "
