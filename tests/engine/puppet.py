@@ -11,6 +11,13 @@ from warmturn.backends.base import Footprint
 from warmturn.core.state import BLOCK_SIZE
 
 
+class _Memory(threading.local):
+    """Several engines may run one puppet, each on its own thread."""
+
+    def __init__(self):
+        self.blocks, self.rows = {}, []
+
+
 class Puppet:
     footprint = Footprint(weight_bytes=0, block_bytes=[1024])
 
@@ -19,7 +26,7 @@ class Puppet:
         self.logits_for = None  # From a context's token ids to a row of logits.
         self.batches = []  # The number of sequences in each step.
         self.closed = False
-        self._blocks = {}
+        self._own = _Memory()
         self._permits = None
         self.says("")
 
@@ -70,23 +77,23 @@ class Puppet:
         return {"backend": "puppet"}
 
     def copy_block(self, group, source, target):
-        self._blocks[target] = self._blocks[source].copy()
+        self._own.blocks[target] = self._own.blocks[source].copy()
 
     def forward(self, tokens, spans):
         self.batches.append(len(spans))
         if permits := self._permits:
             assert permits.acquire(timeout=60)
-        self._rows = [(s.tables[0], s.start + i) for s in spans for i in range(s.count)]
-        for (table, position), token in zip(self._rows, tokens, strict=True):
-            block = self._blocks.setdefault(table[position // BLOCK_SIZE], [0] * BLOCK_SIZE)
+        self._own.rows = [(s.tables[0], s.start + i) for s in spans for i in range(s.count)]
+        for (table, position), token in zip(self._own.rows, tokens, strict=True):
+            block = self._own.blocks.setdefault(table[position // BLOCK_SIZE], [0] * BLOCK_SIZE)
             block[position % BLOCK_SIZE] = token
 
     def logits(self, rows):
-        return np.stack([self.logits_for(self._context(*self._rows[row])) for row in rows])
+        return np.stack([self.logits_for(self._context(*self._own.rows[row])) for row in rows])
 
     def _context(self, table, position):
         blocks = table[: position // BLOCK_SIZE + 1]
-        return [token for block in blocks for token in self._blocks[block]][: position + 1]
+        return [token for block in blocks for token in self._own.blocks[block]][: position + 1]
 
     def set_adapter(self, slot, adapter):
         pass

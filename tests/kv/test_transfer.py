@@ -68,6 +68,9 @@ def test_without_reuse_every_block_moves_and_none_stays(pair):
     assert {(r["kv_transfer_blocks"], r["kv_fallbacks"]) for _, r in turns} == {(4, 0)}
     assert [answer for answer, _ in turns] == [cold(prefill, ids) for ids in prompts]
     at_rest(*pair)
+    # Alone this time, since a block that another request is copying stays in the cache.
+    assert turn(decode, prompts[-1], **orders)[1]["kv_transfer_blocks"] == 4
+    at_rest(*pair)
     assert decode.ok("/generate", body(prompts[-1]), headers(probe=True))["cached_tokens"] <= 200
 
 
