@@ -21,10 +21,10 @@ from warmturn.engine.intake import BATCH_BYTES, Intake
 from warmturn.engine.startup import ModelInfo
 from warmturn.engine.thread import Engine
 from warmturn.errors import InputError, WarmturnError
+from warmturn.folders import cache_home
 from warmturn.kv.dump import Recipe, read_dump, recipes, write_dump
 from warmturn.kv.records import FormatError, Head, Parcel, VersionError
 from warmturn.kv.roots import Root
-from warmturn.kv.secret import user_folder
 
 log = logging.getLogger("warmturn.engine")
 
@@ -175,11 +175,11 @@ class WarmCache:
         """A file with no name, so that nothing is left however the process ends."""
         file = None
         try:
-            user_folder().mkdir(0o700, parents=True, exist_ok=True)
-            file = tempfile.TemporaryFile(dir=user_folder())  # noqa: SIM115
+            cache_home().mkdir(0o700, parents=True, exist_ok=True)
+            file = tempfile.TemporaryFile(dir=cache_home())  # noqa: SIM115
             self.write(file)
             file.seek(0)
         except OSError as error:
-            log.warning("The cache cannot be kept in %s: %s.", user_folder(), error.strerror)
+            log.warning("The cache cannot be kept in %s: %s.", cache_home(), error.strerror)
             return None
         return file

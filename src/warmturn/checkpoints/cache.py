@@ -4,11 +4,6 @@ import os
 from pathlib import Path
 
 
-def cache_home() -> Path:
-    """The folder of warmturn's own that holds only what can be made again."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "warmturn")
-
-
 def repository_folder(repository: str) -> Path:
     setting = os.environ.get
     home = setting("HF_HOME") or f"{setting('XDG_CACHE_HOME') or '~/.cache'}/huggingface"

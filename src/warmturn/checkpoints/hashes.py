@@ -8,8 +8,8 @@ import re
 import time
 from pathlib import Path
 
-from warmturn.checkpoints.cache import cache_home
 from warmturn.checkpoints.progress import Progress
+from warmturn.folders import cache_home
 
 _VERSION = 1
 _CHUNK = 4 << 20

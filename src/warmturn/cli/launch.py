@@ -22,8 +22,8 @@ from warmturn.cli.server_flags import environment_keys, environment_port, state_
 from warmturn.cli.shared import DEFAULT_ENGINE, DEFAULT_MODEL, EngineFlags, loading, stderr
 from warmturn.engine.options import EngineOptions
 from warmturn.errors import ConfigError, InputError, WarmturnError
+from warmturn.folders import cache_home
 from warmturn.kv.disk import private_folder
-from warmturn.kv.secret import user_folder
 from warmturn.server.logs import log_to
 from warmturn.server.options import KEY_VARIABLE, ServerOptions
 from warmturn.server.server import Server
@@ -142,7 +142,7 @@ def _started(model: str, engine: EngineOptions) -> Iterator[Endpoint]:
 def _with_disk_tier(engine: EngineOptions) -> EngineOptions:
     if engine.kv_cache_dir or not engine.enable_prefix_caching:
         return engine
-    folder = str(user_folder() / "kv")
+    folder = str(cache_home() / "kv")
     try:
         private_folder(folder)
     except ConfigError as error:

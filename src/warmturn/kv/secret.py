@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from warmturn.errors import ConfigError
+from warmturn.folders import cache_home
 
 SECRET_VARIABLE = "WARMTURN_CLUSTER_SECRET"
 
@@ -20,7 +21,7 @@ def cluster_secret() -> str:
         if not given.strip():
             raise ConfigError(f"${SECRET_VARIABLE} is empty. Give it a secret, or unset it.")
         return given.strip()
-    path = user_folder() / "cluster-secret"
+    path = cache_home() / "cluster-secret"
     try:
         if not path.exists():
             _create(path)
@@ -66,10 +67,6 @@ class Keys:
 
     def _derive(self, purpose: bytes) -> bytes:
         return hmac.digest(self._secret, purpose, "sha256")
-
-
-def user_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "warmturn"
 
 
 def _create(path: Path) -> None:
