@@ -87,13 +87,20 @@ class PretendGpu(Gpu):
 
 def listed_attention(queries, keys, values, block_mask, scale, **_):
     """Flex attention as its kernels work: the mask is asked only about the blocks it lists."""
-    blocks, counts = block_mask.kv_indices[:, 0, 0], block_mask.kv_num_blocks[:, 0]
     assert min(queries.shape[3], values.shape[3]) >= 16
     assert block_mask.shape[-2:] == (queries.shape[2], keys.shape[2])
-    slots = (blocks[..., None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE)).flatten(1)
-    listed = torch.arange(slots.shape[1]) < counts * BLOCK_SIZE
+
+    def listing(blocks, counts):
+        slots = (blocks[:, 0, 0, :, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE)).flatten(1)
+        return slots, (torch.arange(slots.shape[1]) < counts[:, 0] * BLOCK_SIZE)[:, None]
+
+    slots, listed = listing(block_mask.kv_indices, block_mask.kv_num_blocks)
     tiles, rows = torch.arange(len(queries))[:, None, None], torch.arange(queries.shape[2])[:, None]
-    visible = block_mask.mask_mod(tiles, None, rows, slots[:, None]) & listed[:, None]
+    visible = block_mask.mask_mod(tiles, None, rows, slots[:, None]) & listed
+    if block_mask.full_kv_indices is not None:
+        more, listed = listing(block_mask.full_kv_indices, block_mask.full_kv_num_blocks)
+        slots = torch.cat([slots, more], dim=1)
+        visible = torch.cat([visible, listed.expand_as(visible)], dim=2)
     keys, values = (x[0][:, slots].transpose(0, 1) for x in (keys, values))
     mixed, totals = attention.plain_attention(queries, keys, values, visible[:, None], scale)
     return mixed, flex_attention.AuxOutput(lse=totals)

@@ -26,12 +26,18 @@ INDEXED_BLOCKS = 4096
 """Likewise for the keys of a sparse index, on any device."""
 MIN_FLEX_DIM = 16
 """Flex attention refuses narrower heads, which only toy models have."""
+SPLIT_PARTS, MAX_SPLITS = 2048, 32
+"""Each decoding row's keys are split, so that a step's heads make about this many parts."""
 
 Mask = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
-def write(batch: Batch, group: int, pool: Tensor, rows: Tensor) -> None:
-    pool.flatten(1, 2)[:, batch["slots", group]] = rows.transpose(0, 1)
+def slots(batch: Batch, group: int) -> Tensor:
+    return batch["slots", group].long()
+
+
+def write(pool: Tensor, slots: Tensor, rows: Tensor) -> None:
+    pool.flatten(1, 2).index_copy_(1, slots, rows.transpose(0, 1))
 
 
 @dataclass(frozen=True)
@@ -54,41 +60,33 @@ class Attend:
         """`seen` is what `choose_groups` gave."""
         kernel, mixed = self._flex if self.flex else self._gathered, []
         for number, tiles in enumerate(batch.tiles(self.group)):
-            chosen = seen[number] if seen else None
-            mixed.append(kernel(queries, batch["positions"], pool, tiles, sinks, chosen))
-        return (mixed[0] if len(mixed) == 1 else torch.cat(mixed)).index_select(0, batch["places"])
+            # Gathered out here, so that what is compiled does not depend on the number of rows.
+            rows = queries if batch.in_order else queries.index_select(0, tiles.rows.flatten())
+            heads = _arrange(rows.contiguous().view(*tiles.rows.shape, -1), pool)
+            mixed.append(kernel(heads, pool, tiles, sinks, seen[number] if seen else None))
+        joined = mixed[0] if len(mixed) == 1 else torch.cat(mixed)
+        return joined if batch.in_order else joined.index_select(0, batch["places"])
 
     def _flex(
-        self,
-        queries: Tensor,
-        positions: Tensor,
-        pool: Tensor,
-        tiles: Tiles,
-        sinks: Tensor | None,
-        seen: Tensor | None,
+        self, heads: Tensor, pool: Tensor, tiles: Tiles, sinks: Tensor | None, seen: Tensor | None
     ) -> Tensor:
-        # Gathered out here, so that what is compiled does not depend on the number of rows.
         keys, values = pool.flatten(1, 2).transpose(1, 2)[:, None]
-        heads = _arrange(queries[tiles.rows], pool)
+        tables = tiles.counts, tiles.blocks, tiles.origins, tiles.positions
         if seen is not None:
             torch._dynamo.maybe_mark_dynamic(seen, 2)
-        tables = tiles.counts, tiles.blocks, tiles.origins, positions[tiles.rows]
+        if tiles.rows.shape[1] > 1:
+            for each in (heads, tiles.counts, tiles.blocks, tiles.positions, seen):
+                if each is not None:
+                    torch._dynamo.maybe_mark_dynamic(each, 0)
         mixed: Tensor = compiled_flex()(
             heads, keys, values, *tables, sinks, seen, self.window, self.scale
         )
         return mixed
 
     def _gathered(
-        self,
-        queries: Tensor,
-        positions: Tensor,
-        pool: Tensor,
-        tiles: Tiles,
-        sinks: Tensor | None,
-        seen: Tensor | None,
+        self, heads: Tensor, pool: Tensor, tiles: Tiles, sinks: Tensor | None, seen: Tensor | None
     ) -> Tensor:
-        heads, size = _arrange(queries[tiles.rows], pool), tiles.rows.shape[1]
-        mask = _mask(tiles.origins, positions[tiles.rows], seen, self.window)
+        size, mask = tiles.rows.shape[1], _mask(tiles.origins, tiles.positions, seen, self.window)
         mixed, rows = torch.zeros_like(heads), torch.arange(size)[:, None]
         for members, length in tiles.alike(GATHERED_BLOCKS):
             chosen = torch.from_numpy(members)
@@ -118,7 +116,7 @@ def _arrange(queries: Tensor, pool: Tensor) -> Tensor:
 
 
 def _as_rows(mixed: Tensor, size: int) -> Tensor:
-    return (mixed if size == 1 else mixed.transpose(1, 2)).reshape(len(mixed) * size, -1)
+    return (mixed if size == 1 else mixed.transpose(1, 2)).reshape(mixed.shape[0] * size, -1)
 
 
 def _mask(origins: Tensor, positions: Tensor, seen: Tensor | None, window: int | None) -> Mask:
@@ -174,9 +172,9 @@ def flex(
         heads, keys, values = (
             functional.pad(x, (0, MIN_FLEX_DIM - dim)) for x in (heads, keys, values)
         )
+    plain = size > 1 and window is None and seen is None
     mask = flex_attention.BlockMask.from_kv_blocks(
-        counts,
-        blocks,
+        *(_set_past_apart(counts, blocks, positions) if plain else (counts, blocks)),
         BLOCK_SIZE=(TILE_ROWS, BLOCK_SIZE),
         mask_mod=_mask(origins, positions, seen, window),
         seq_lengths=(heads.shape[2], keys.shape[2]),
@@ -189,7 +187,7 @@ def flex(
         block_mask=mask,
         scale=scale,
         enable_gqa=size > 1,
-        kernel_options=_kernel_options(dim, heads.element_size(), size),
+        kernel_options=_kernel_options(heads, size),
         return_aux=flex_attention.AuxRequest(lse=sinks is not None),
     )
     if sinks is not None and more.lse is not None:
@@ -197,13 +195,25 @@ def flex(
     return _as_rows(mixed[..., :dim], size)
 
 
-def _kernel_options(dim: int, itemsize: int, size: int) -> Any:
+def _set_past_apart(counts: Tensor, blocks: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
+    """The blocks that need the mask, then those that end before a tile begins, each with counts."""
+    past, width = (positions[:, :1, None] // BLOCK_SIZE).contiguous(), blocks.shape[3]
+    later = (past[..., None] + torch.arange(width, device=blocks.device)).clamp(max=width - 1)
+    return counts - past, blocks.gather(3, later), past, blocks
+
+
+def _kernel_options(heads: Tensor, size: int) -> Any:
     """The decoding kernel fits itself to the blocks. The other must be told, and never to take
     more keys at once than torch would: they must fit the card's shared memory."""
+    dim, itemsize = heads.shape[3], heads.element_size()
+    options: dict[str, Any] = {"IS_DIVISIBLE": True}  # No read passes the end of a block.
+    if size == 1:
+        options["SPLIT_KV"] = min(MAX_SPLITS, -(-SPLIT_PARTS // (heads.shape[0] * heads.shape[1])))
+    else:
+        options["BLOCK_N"] = BLOCK_SIZE if itemsize == 2 and dim <= 128 else 32
     if dim * itemsize > 512:
-        wide = {"BLOCK_N": 16, "num_stages": 1}
-        return {**wide, "BLOCK_M": 32} if size > 1 else wide
-    return {"BLOCK_N": BLOCK_SIZE if itemsize == 2 and dim <= 128 else 32} if size > 1 else {}
+        options |= {"BLOCK_N": 16, "num_stages": 1} | ({"BLOCK_M": 32} if size > 1 else {})
+    return options
 
 
 @cache
@@ -237,7 +247,7 @@ def choose_groups(
             scores = torch.zeros(*rows.shape, len(groups), device=pool.device)
             for head in heads:
                 scores += (head @ pooled.mT).relu()
-            unfinished = groups >= (batch["positions"][rows][..., None] + 1) // index.group
+            unfinished = groups >= (tiles.positions[chosen][..., None] + 1) // index.group
             best = functions.best(scores.masked_fill(unfinished, -torch.inf), index.chosen)
             seen[chosen, :, :length] = functions.runs(unfinished.scatter(2, best, True), shape[3])
         found.append(seen)

@@ -43,8 +43,12 @@ class Shape(NamedTuple):
     tile_rows: int = TILE_ROWS  # and the most rows in one.
 
 
-def power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length() if count else 0
+SINGLES = (0, 1, 4, 16, 64)
+"""On a GPU, attention is compiled for each of these counts of singles, and each doubling beyond."""
+
+
+def room_for_singles(count: int) -> int:
+    return next((room for room in SINGLES if room >= count), 1 << (count - 1).bit_length())
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,7 @@ class Tiles:
     """Rows that attend together, and the blocks of one group that each such tile may see."""
 
     rows: Tensor  # [tiles, rows in each]. A short tile repeats its last row.
+    positions: Tensor  # Of those rows.
     blocks: Tensor  # [tiles, 1, 1, most blocks], as flex attention lists them.
     counts: Tensor  # [tiles, 1, 1]
     origins: Tensor  # The position of each block's first token: sequences that share one agree.
@@ -85,6 +90,7 @@ class Batch:
             self._tiles[group] = [
                 Tiles(
                     self[kind, "rows"],
+                    self[kind, "positions"],
                     self[kind, "blocks", group],
                     self[kind, "counts", group],
                     self["origins", group],
@@ -94,6 +100,13 @@ class Batch:
                 if len(self[kind, "rows"])
             ]
         return self._tiles[group]
+
+    @property
+    def in_order(self) -> bool:
+        """Whether row i is single i, for every row and every single."""
+        return not len(self["tiles", "rows"]) and len(self["singles", "rows"]) == len(
+            self["places"]
+        )
 
     @cached_property
     def counts(self) -> list[int]:
@@ -105,7 +118,7 @@ class Batch:
 class Batcher:
     def __init__(self, model: Model, device: Device, num_blocks: Sequence[int], seqs: int) -> None:
         self._device, self._spare = device, num_blocks
-        self.most_singles = power_of_two(max(seqs, 64))
+        self.most_singles = room_for_singles(max(seqs, 64))
         self._recurrent = [g for g, kind in enumerate(model.groups) if isinstance(kind, Recurrent)]
         self._windows = {
             group: kind.window if isinstance(kind, SlidingWindow) else model.max_positions
@@ -114,12 +127,12 @@ class Batcher:
         }
 
     def shape(self, spans: Sequence[Span]) -> Shape:
-        """On a GPU, tiles are counted in powers of two: attention is compiled for each count."""
         short, counts = self._short(spans), [span.count for span in spans]
         singles = sum(count for count in counts if count <= short)
         tiles = sum(blocks_for(count, TILE_ROWS) for count in counts if count > short)
         if self._device.gpu:
-            return Shape(sum(counts), len(spans), power_of_two(singles), power_of_two(tiles))
+            tiles += tiles == 1  # The code that is compiled for any number is not used for one.
+            return Shape(sum(counts), len(spans), room_for_singles(singles), tiles)
         return Shape(sum(counts), len(spans), singles, tiles, min(TILE_ROWS, max(counts)))
 
     def only_decodes(self, shape: Shape) -> bool:
@@ -170,7 +183,8 @@ class Batcher:
             layout += [("firsts", spans, 0), ("counts", spans, 0), ("starts", spans, 0)]
             layout += [(("states", g), spans, self._spare[g]) for g in self._recurrent]
         kinds = {"singles": (shape.singles, 1), "tiles": (shape.tiles, shape.tile_rows)}
-        layout += [((kind, "rows"), dims, 0) for kind, dims in kinds.items()]
+        for table in ("rows", "positions"):
+            layout += [((kind, table), dims, 0) for kind, dims in kinds.items()]
         for group, window in self._windows.items():
             spare = self._spare[group]
             most = min(spare, blocks_for(window + TILE_ROWS, BLOCK_SIZE) + 1)
@@ -183,8 +197,8 @@ class Batcher:
     def _fill(self, host: dict[Hashable, Integers], spans: Sequence[Span], shape: Shape) -> None:
         short, used = self._short(spans), {"singles": 0, "tiles": 0}
         firsts = [0, *accumulate(span.count for span in spans)]
-        for index, number in enumerate(sorted(range(len(spans)), key=lambda n: -spans[n].count)):
-            span, first = spans[number], firsts[number]
+        longest_first = sorted(range(len(spans)), key=lambda n: -spans[n].count)
+        for span, first, index in zip(spans, firsts, np.argsort(longest_first), strict=False):
             rows, offsets = slice(first, first + span.count), np.arange(span.count)
             positions = host["positions"][rows] = span.start + offsets
             host["adapters"][rows] = span.adapter
@@ -202,6 +216,7 @@ class Batcher:
             host["places"][rows] = before + tile * size + offsets
             members = np.minimum(np.arange(count * size), span.count - 1).reshape(count, size)
             host[kind, "rows"][tile : tile + count] = first + members
+            host[kind, "positions"][tile : tile + count] = span.start + members
             for group, window in self._windows.items():
                 table = np.array(span.tables[group], np.int32)
                 slots = table[positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE

@@ -1,6 +1,7 @@
 """`torch.compile` for a program, and the folder that keeps what was compiled."""
 
 import hashlib
+import inspect
 import itertools
 import os
 import threading
@@ -24,7 +25,11 @@ _environment = threading.Lock()
 
 def compile_whole(function: Callable[..., Any]) -> Callable[..., Any]:
     """For each set of sizes that it meets, but for those that a tensor marks as dynamic."""
-    options: dict[str, Any] = {"fullgraph": True, "dynamic": False, "recompile_limit": MAX_VARIANTS}
+    options: dict[str, Any] = {"fullgraph": True, "dynamic": False}
+    if "recompile_limit" in inspect.signature(torch.compile).parameters:
+        options["recompile_limit"] = MAX_VARIANTS
+    else:  # PyTorch 2.11 has one limit for the process.
+        torch._dynamo.config.recompile_limit = MAX_VARIANTS
     return torch.compile(function, **options)
 
 

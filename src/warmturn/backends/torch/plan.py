@@ -8,7 +8,7 @@ from torch import Tensor
 
 from warmturn.backends.base import Span
 from warmturn.backends.settings import BackendSettings, GraphMode
-from warmturn.backends.torch.batch import SHORT_SPAN, TILE_ROWS, Batcher, Shape, power_of_two
+from warmturn.backends.torch.batch import SHORT_SPAN, TILE_ROWS, Batcher, Shape, room_for_singles
 from warmturn.backends.torch.compiling import Piece
 from warmturn.backends.torch.device import Gpu
 from warmturn.backends.torch.graphs import BUCKETS, Graphs, buckets_for
@@ -56,12 +56,11 @@ class Plan:
             return
         largest = self.largest(batcher)
         self.rehearse(batcher, largest)
-        for count in (1 << n for n in range(max(largest.singles, largest.tiles).bit_length())):
-            singles, tiles = min(count, largest.singles), min(count, largest.tiles)
-            self.rehearse(batcher, Shape(min(count, tokens), 1, singles, tiles))
+        for singles in sorted({room_for_singles(n + 1) for n in range(largest.singles)}):
+            self.rehearse(batcher, Shape(min(singles, tokens), 1, singles, 0))
         if graph_mode == "NONE":
             return
-        top = power_of_two(BUCKETS[-1])
+        top = room_for_singles(BUCKETS[-1])
         self._tables = self._device.zeros([batcher.size(Shape(top, top, top, top))], torch.int32)
         if graph_mode != "FULL_DECODE_ONLY":
             self._piecewise = self._capture(batcher, Kind.SHAPED, tokens)
@@ -72,10 +71,10 @@ class Plan:
         """No step needs more of anything."""
         tokens = self._settings.max_num_batched_tokens
         spans = min(tokens, self._settings.max_num_seqs)
-        singles = min(power_of_two(tokens), batcher.most_singles)
+        singles = min(room_for_singles(tokens), batcher.most_singles)
         short = SHORT_SPAN if tokens <= singles else 1
         tiles = min(spans, tokens // (short + 1)) + tokens // TILE_ROWS
-        return Shape(tokens, spans, singles, power_of_two(tiles))
+        return Shape(tokens, spans, singles, tiles + (tiles == 1))
 
     def rehearse(self, batcher: Batcher, shape: Shape) -> Tensor:
         """A step of nothing but padding, which changes no block that is in use."""
@@ -135,4 +134,4 @@ class Plan:
 
 
 def _decoding(rows: int) -> Shape:
-    return Shape(rows, rows, power_of_two(rows), 0)
+    return Shape(rows, rows, room_for_singles(rows), 0)

@@ -4,7 +4,7 @@ import numpy as np
 
 from warmturn.backends.torch import attention, functions, recurrent
 from warmturn.backends.torch.ops import Resources, RowOps
-from warmturn.backends.torch.program import Kind, Slot
+from warmturn.backends.torch.program import PROLOGUE, Kind, Slot
 from warmturn.backends.torch.tape import Columns, Node, runs_of, spread
 from warmturn.backends.torch.weights import Adapters
 from warmturn.core.state import SlidingWindow
@@ -18,6 +18,7 @@ class TorchOps(RowOps):
     def __init__(self, resources: Resources, adapters: Adapters | None) -> None:
         super().__init__(resources, adapters)
         self._stored: dict[KVLayer, Node] = {}
+        self._slots: dict[int, Slot] = {}
 
     def _state(self, state: State, kept: Columns) -> tuple[Slot, int, Slot]:
         """The arguments that every function of a state begins with."""
@@ -27,10 +28,14 @@ class TorchOps(RowOps):
         """A node that stands for the pool, once these rows are in it."""
 
         def lower(columns: Columns, *parts: Slot) -> Slot:
-            arguments = self._state(state, runs_of(columns, dim))
+            batch, group, pool = self._state(state, runs_of(columns, dim))
+            if group not in self._slots:
+                self._slots[group] = self._emit(
+                    attention.slots, batch, group, kind=Kind.FIXED, section=PROLOGUE
+                )
             rows = self._emit(functions.to_store, dim, self._device.dtype, *parts)
-            self._emit(attention.write, *arguments, rows, kind=Kind.FIXED)
-            return arguments[-1]
+            self._emit(attention.write, pool, self._slots[group], rows, kind=Kind.FIXED)
+            return pool
 
         return self._node(parts[0].width, parts, lower, grain=dim)
 
