@@ -1,6 +1,8 @@
 """What we cannot run as it was trained is refused in one sentence."""
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from tests.models.support import edited, load_model
 from tests.tiny import RECIPES, tiny_model
@@ -30,6 +32,8 @@ OWN_CODE = {"AutoModelForCausalLM": "modeling_bitnet.BitnetForCausalLM"}
         ("llama", {"hidden_size": None}, "has no hidden_size"),
         ("llama", {"hidden_size": "72"}, 'hidden_size to "72".*whole number'),
         ("llama", {"num_hidden_layers": 3}, r"model\.layers\.2\."),
+        ("llama", {"num_hidden_layers": 1}, r"num_hidden_layers to 1.*model\.layers\.1\."),
+        ("gpt2", {"n_layer": 1}, r"n_layer to 1.*h\.1\."),
         ("llama", {"num_hidden_layers": 10**9}, "1024 at most"),
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention"),
         ("qwen3", {"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
@@ -54,6 +58,26 @@ def test_refusal_names_the_cause(family, changes, words, tmp_path):
 def test_a_leftover_pointer_to_the_usual_code_is_no_obstacle(tmp_path):
     usual = {"AutoModelForCausalLM": "modeling_llama.LlamaForCausalLM"}
     assert len(load_model(edited(tiny_model(), tmp_path, auto_map=usual)).layers) == 2
+
+
+def with_tensors(folder, *names):
+    file = edited(tiny_model(), folder) / "model.safetensors"
+    save_file(load_file(file) | {name: np.ones(120, np.float32) for name in names}, file)
+    return folder
+
+
+def test_predictors_and_vision_towers_do_not_count_as_layers(tmp_path, caplog):
+    others = ["mtp.layers.5.mlp.weight", "model.vision_tower.encoder.layers.9.mlp.weight"]
+    others += ["model.layers.2.enorm.weight", "model.layers.2.mlp.weight"]
+    assert len(load_model(with_tensors(tmp_path, *others)).layers) == 2
+    assert not caplog.text
+    with pytest.raises(ModelError, match=r"model\.layers\.3\."):
+        load_model(with_tensors(tmp_path, *others, "model.layers.3.mlp.weight"))
+
+
+def test_a_bias_that_the_config_leaves_out_is_reported(tmp_path, caplog):
+    load_model(with_tensors(tmp_path, "model.layers.1.self_attn.q_proj.bias"))
+    assert "model.layers.1.self_attn.q_proj.bias" in caplog.text
 
 
 def damaged(config):

@@ -1,12 +1,16 @@
 """Which file builds which `model_type`."""
 
+import logging
+import re
 from importlib import import_module
 
 from warmturn.checkpoints.base import Checkpoint
 from warmturn.errors import ConfigError, ModelError
 from warmturn.models.config import Config
 from warmturn.models.model import Model
-from warmturn.models.weights import Scope
+from warmturn.models.weights import Matrix, Scope
+
+log = logging.getLogger("warmturn.engine")
 
 # Each is module.function. Only the module that is needed is imported, which shortens a start.
 FAMILIES = {
@@ -32,6 +36,7 @@ FAMILIES = {
 }
 
 GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_IN_LAYER = re.compile(r"(model\.layers|h)\.(\d{1,9})\.")
 
 
 def build_model(
@@ -58,6 +63,8 @@ def build_model(
     module, _, function = FAMILIES[family].partition(".")
     build = getattr(import_module(f"warmturn.models.{module}"), function)
     model: Model = build(config, Scope(checkpoint))
+    _check_layers(checkpoint, len(model.layers))
+    _warn_of_unused_biases(checkpoint, model)
     if mtp and model.predictor is None:
         raise ConfigError(
             f"{checkpoint.name} is a {family} model, which has no multi-token prediction layer: "
@@ -81,4 +88,28 @@ def _check_class(config: Config, family: str) -> None:
         raise ModelError(
             f"{config.model} needs its own code ({own}), which warmturn does not run: "
             f"choose a model of the plain {family} architecture."
+        )
+
+
+def _check_layers(checkpoint: Checkpoint, count: int) -> None:
+    """Only a multi-token prediction layer may follow the last that the config names."""
+    for name in checkpoint.shapes():
+        match = _IN_LAYER.match(name)
+        if match and int(match[2]) >= count and f"{match[0]}enorm.weight" not in checkpoint:
+            key = "n_layer" if match[1] == "h" else "num_hidden_layers"
+            raise ModelError(
+                f"The config of {checkpoint.name} sets {key} to {count}, but its weights have "
+                f"more layers, as in {name:.200}. Correct the config, or to cut the model short, "
+                "save it without those tensors."
+            )
+
+
+def _warn_of_unused_biases(checkpoint: Checkpoint, model: Model) -> None:
+    """Not an error, since transformers leaves them out too, and some are all zeros."""
+    parts = (part for matrix in model.find(Matrix) for part in matrix.parts if part.bias is None)
+    if unused := [name for part in parts if (name := f"{part.module}.bias") in checkpoint]:
+        log.warning(
+            "Ignoring %d biases of %s, first %s, as its config calls for none there. "
+            "If replies are poor, check attention_bias and mlp_bias.",
+            *(len(unused), checkpoint.name, unused[0]),
         )

@@ -21,17 +21,18 @@ class Translation:
 
     def __init__(self, keys: Metadata, stored: Mapping[str, StoredTensor]) -> None:
         self.keys = keys
+        blocks = keys.size("block_count")
         # Blocks that predict further tokens follow the model's own.
-        self.layers = keys.size("block_count") - keys.get("nextn_predict_layers", int, 0)
-        if not 0 < self.layers <= len(stored):
+        self.layers = blocks - keys.get("nextn_predict_layers", int, 0)
+        if not 0 < self.layers <= len(stored) or max(map(_block_of, stored)) >= blocks:
             raise keys.wrong("block_count", "the number of layers that it has tensors for")
-        self.stored = {name: t for name, t in stored.items() if self._is_used(name)}
+        self.stored = {
+            name: tensor
+            for name, tensor in stored.items()
+            if _block_of(name) < self.layers and not name.endswith(_UNUSED)
+        }
         self.config: dict[str, Any] = {}
         self.tensors: dict[str, StoredTensor] = {}
-
-    def _is_used(self, name: str) -> bool:
-        match = _LAYER.fullmatch(name)
-        return not name.endswith(_UNUSED) and not (match and int(match[1]) >= self.layers)
 
     def tensor(self, name: str, axes: int) -> StoredTensor:
         if name not in self.stored:
@@ -113,6 +114,12 @@ class Translation:
                 self.tensors[f"{prefix}{table[module]}.{suffix}"] = tensor
             else:  # Running without it would give wrong answers.
                 raise self.keys.unsupported(f"has the tensor {name}")
+
+
+def _block_of(name: str) -> int:
+    """-1 for a tensor outside the blocks."""
+    match = _LAYER.fullmatch(name)
+    return int(match[1]) if match else -1
 
 
 def _expert_pairs(name: str, gate: StoredTensor, up: StoredTensor, interleaved: bool) -> Stacked:
