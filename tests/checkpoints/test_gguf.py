@@ -1,5 +1,7 @@
 """GGUF's blocks against the gguf package, and its files whole, split and broken."""
 
+from collections import Counter
+
 import gguf
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from warmturn.checkpoints import open_checkpoint
 from warmturn.checkpoints.files import Folder, LocalFile
 from warmturn.checkpoints.gguf.blocks import BLOCK_TYPES
 from warmturn.checkpoints.gguf.choice import choose_files
-from warmturn.checkpoints.gguf.header import read_header
+from warmturn.checkpoints.gguf.header import LongArray, read_header
 from warmturn.errors import ModelError
 from warmturn.models import build_model
 
@@ -77,6 +79,19 @@ def test_a_split_file_reads_as_one_from_any_part(tmp_path):
         open_checkpoint(first)
     with pytest.raises(ModelError, match="is one of 2 parts"):
         open_checkpoint(first.rename(tmp_path / "renamed.gguf"))
+
+
+def test_a_block_that_predicts_further_tokens_is_left_out(tmp_path):
+    path = rewrite_gguf(tmp_path / "m.gguf", keys={"llama.nextn_predict_layers": 1})
+    assert len(build_model(open_checkpoint(path)).layers) == 1
+
+
+def test_a_start_decodes_the_vocabulary_once(tmp_path, monkeypatch, start):
+    path, decoded, decode = unpack("llama", tmp_path)[0], [], LongArray.decode
+    monkeypatch.setattr("warmturn.checkpoints.gguf.header._LONGEST_LIST", 0)
+    monkeypatch.setattr(LongArray, "decode", lambda array: decoded.append(array) or decode(array))
+    start(path)
+    assert sorted(Counter(decoded).values()) == [1, 1, 1]  # Tokens, their types, and merges.
 
 
 def test_a_file_is_known_by_its_contents(tmp_path):
@@ -165,6 +180,7 @@ FAULTS = {
     "longrope rope scaling": {"keys": {"llama.rope.scaling.type": "longrope"}},
     "only part of each head": {"keys": {"llama.rope.dimension_count": 4}},
     "llama.embedding_length, but has none": {"keys": {"llama.embedding_length": None}},
+    "llama.block_count, but has 1\\.": {"keys": {"llama.block_count": 1}},
     "llama.block_count, but has 2000000000": {"keys": {"llama.block_count": 2 * 10**9}},
     "head_count, but has 'four'": {"keys": {"llama.attention.head_count": "four"}},
     "attn_q.weight .* does not fit": {"keys": {"llama.attention.head_count": 10**9}},

@@ -43,11 +43,17 @@ _NEUTRAL = {
     "rope.scaling.yarn_log_multiplier": (0,),
 }
 
+_SETTINGS_FILES = {
+    "tokenizer_config.json": GgufTokenizer.tokenizer_config,
+    "generation_config.json": GgufTokenizer.generation_config,
+}
+
 
 class GgufCheckpoint(StoredCheckpoint):
     def __init__(self, name: str, source: Source, parts: list[str]) -> None:
         files = {part: source.file(part) for part in parts}
         self._metadata, stored = _read_parts(name, list(files.values()))
+        self._settings_files: dict[str, str] = {}
         architecture = self._metadata.get("general.architecture", str)
         model = Translation(self._metadata.below(architecture), stored)
         ARCHITECTURES[architecture](model)
@@ -55,12 +61,18 @@ class GgufCheckpoint(StoredCheckpoint):
 
     def read_text(self, file: str) -> str | None:
         if file == "tokenizer.json":
-            return GgufTokenizer(self._metadata).tokenizer_json()
-        if file == "tokenizer_config.json":
-            return json.dumps(GgufTokenizer(self._metadata).tokenizer_config())
-        if file == "generation_config.json":
-            return json.dumps(GgufTokenizer(self._metadata).generation_config())
-        return None
+            return self._decode_vocabulary().tokenizer_json()
+        if file in _SETTINGS_FILES and not self._settings_files:
+            self._decode_vocabulary()
+        return self._settings_files.get(file)
+
+    def _decode_vocabulary(self) -> GgufTokenizer:
+        """It is slow to make and large to keep, so the small files that need it are kept."""
+        tokenizer = GgufTokenizer(self._metadata)
+        self._settings_files = {
+            file: json.dumps(make(tokenizer)) for file, make in _SETTINGS_FILES.items()
+        }
+        return tokenizer
 
     def chat_templates(self) -> dict[str, str]:
         return chat_templates(self._metadata)

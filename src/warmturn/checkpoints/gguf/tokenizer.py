@@ -1,5 +1,6 @@
 """A GGUF file's tokenizer and defaults, as the files that transformers keeps them in."""
 
+from functools import cached_property
 from typing import Any
 
 from warmturn.checkpoints.gguf.metadata import Metadata
@@ -53,6 +54,7 @@ class GgufTokenizer:
         tokens = {f"{name}_token": self._token(role) for name, role in _ROLES.items()}
         return {**tokens, "add_bos_token": self._adds_bos()}
 
+    @cached_property
     def _end_ids(self) -> list[int]:
         named = [self._id(role) for role in ("eos", "eot", "eom")]
         known = [number for number, token in enumerate(self._tokens) if token in _END_TOKENS]
@@ -63,7 +65,7 @@ class GgufTokenizer:
     def generation_config(self) -> dict[str, Any]:
         sampling = self._sampling
         config = {name: sampling.raw(key) for key, name in _SAMPLING.items() if key in sampling}
-        return {**config, "bos_token_id": self._id("bos"), "eos_token_id": self._end_ids()}
+        return {**config, "bos_token_id": self._id("bos"), "eos_token_id": self._end_ids}
 
     def tokenizer_json(self) -> str:
         keys, vocabulary = self._keys, self._vocabulary()
@@ -84,7 +86,7 @@ class GgufTokenizer:
         while count and types[count - 1] == _UNUSED and count - 1 not in named:
             count -= 1  # Padding up to the size of the embedding.
         ids = {token: number for number, token in enumerate(self._tokens[:count]) if token}
-        ends = set(self._end_ids())
+        ends = set(self._end_ids)
         added = {
             token: types[number] != _USER_DEFINED or number in ends
             for token, number in ids.items()
