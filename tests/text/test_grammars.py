@@ -1,5 +1,6 @@
 import json
 import re
+from functools import cache
 
 import jsonschema
 import numpy as np
@@ -17,8 +18,9 @@ from tests.text.support import (
     model,
     say,
 )
+from warmturn.checkpoints import open_checkpoint
 from warmturn.errors import InputError
-from warmturn.text import Chat, Constraint, Reply, ToolCall
+from warmturn.text import Chat, Constraint, Reply, TextModel, ToolCall
 
 HI = [say("user", "Hi")]
 SCHEMA = {
@@ -226,3 +228,25 @@ def test_bad_constraints_are_refused_at_once(fields, message):
         model("chatml").grammar(Constraint(**fields), None, [1])
     assert len(str(caught.value)) < 600
     assert caught.value.param in fields
+
+
+@cache
+def real_text(name):
+    return TextModel.from_checkpoint(open_checkpoint(name))
+
+
+@pytest.mark.parametrize("pattern", ["[a-z ]{40}", "[A-Za-z ,.]{1,18}!", "[a-y ]{20}", "[a-z]{20}"])
+def test_a_counted_class_allows_the_tokens_that_python_matches(pattern, real_model):
+    text = real_text(real_model)
+    letters, most = re.match(r"(\[.*\])\{(?:1,)?(\d+)", pattern).groups()
+    tokens = text.tokenizer.all_token_bytes()
+    grammar = text.grammar(Constraint(regex=pattern), None, [])
+    [step] = text.tokenizer.encode("there")
+    for room in range(int(most), 0, -5):
+        logits = np.arange(len(tokens) + 3, dtype=np.float32)
+        grammar.mask(logits)
+        fits = re.compile(f"{letters}{{1,{room}}}".encode()).fullmatch
+        found = {int(i) for i in logits[logits != -np.inf] if b"!" not in tokens[int(i)]}
+        assert found == {i for i, token in enumerate(tokens) if fits(token)}
+        if room > 5:
+            grammar.advance(step)

@@ -52,7 +52,8 @@ class Sampled(Generation[tuple[Choice, Shaper | None]]):
     def _extend(self, sequence: core.Request, row: Row) -> None:
         sampling = self.request.sampling
         choice, shaper = self.sequences[sequence]
-        shaped = shaper.apply(row.copy()) if shaper else row
+        read_again = sampling.logprobs is not None or sampling.n > 1
+        shaped = shaper.apply(row.copy() if read_again else row) if shaper else row
         token = int(shaped.argmax())
         peak = peak_of(shaped, token)
         if sampling.temperature:

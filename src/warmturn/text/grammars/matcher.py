@@ -20,6 +20,13 @@ _ERROR_LENGTH = 400
 _STACK_BYTES = 256 << 20
 _STACK_SIZE_LOCK = threading.Lock()
 
+# llguidance allows a slice of the vocabulary all at once, if it can prove that the grammar takes
+# whatever the slice's pattern matches. Its own slices suit JSON strings. Most tokens are lower-case
+# words, which a narrower class with a count, such as [A-Za-z ,.]{1,200}, would visit one by one.
+_WORDS = "[a-z ]{1,16}"
+# For each byte of a mask, the most that each of its eight logits may be.
+_CEILINGS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.inf, -np.inf).astype("f4")
+
 
 class Grammar:
     """How far one sequence has come through a grammar.
@@ -40,16 +47,19 @@ class Grammar:
 
     def mask(self, logits: NDArray[np.float32]) -> None:
         """Set the logit of each token that may not come next to -inf."""
-        allowed = np.zeros(len(logits), np.bool_)
-        if not self.done:
-            packed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        bits = np.zeros(-(-len(logits) // 8), np.uint8)
+        if not (done := self.done):
+            own = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)[: len(bits)]
             self._check()
-            known = min(self._vocab_size, len(logits))
-            allowed[:known] = np.unpackbits(packed, count=known, bitorder="little")
-        allowed[[i for i in self._ends if i < len(logits)]] = self._may_end()
-        if not allowed.any() and not self.done:
+            bits[: len(own)] = own
+        _set_bit(bits, self._vocab_size, False)  # The end token of `_Vocabulary`.
+        may_end = self._may_end()
+        for token_id in self._ends:
+            _set_bit(bits, token_id, may_end)
+        if not done and not bits.any():
             raise InputError("The grammar allows none of this model's tokens here. Loosen it.")
-        np.putmask(logits, ~allowed, -np.inf)
+        # With no branch for each token, this takes a third of the time of a masked assignment.
+        np.fmin(logits, _CEILINGS.take(bits, axis=0).ravel()[: len(logits)], out=logits)
 
     def advance(self, token_id: int) -> None:
         if token_id in self._ends and self._may_end():
@@ -71,6 +81,12 @@ class Grammar:
             raise InputError(
                 f"The grammar failed while generating: {_reason(self._matcher)}. Simplify it."
             )
+
+
+def _set_bit(bits: NDArray[np.uint8], place: int, value: bool) -> None:
+    byte, bit = divmod(place, 8)
+    if byte < len(bits):
+        bits[byte] = bits.item(byte) & ~(1 << bit) | value << bit
 
 
 class _Vocabulary:
@@ -97,7 +113,8 @@ class Compiler:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._vocab_size = tokenizer.vocab_size
-        self._vocabulary = LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer)))
+        slices = [_WORDS, *LLTokenizer.general_slices()]
+        self._vocabulary = LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer)), slices=slices)
         self._compile = lru_cache(_COMPILED_KEPT)(self._compile_on_deep_stack)
 
     def start(self, definition: str, end_token_ids: Collection[int], param: str) -> Grammar:
