@@ -7,7 +7,7 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
-from warmturn.cli.runs import DEFAULT_READING, load_trace
+from warmturn.cli.trace_flags import DEFAULT_READING, load_trace
 from warmturn.cluster.file import Cluster, Pool
 from warmturn.results.summary import Slo
 from warmturn.routing import RoutingSettings

@@ -129,5 +129,5 @@ def test_addresses_in_every_usual_form():
     for form in ("h:1", "http://h:1/", "http://h:1/v1/", "http://h:1/v1/chat/completions"):
         assert client.base_url(form) == "http://h:1/v1"
     for bad in ("ftp://h", "http://h:port", "http://me:key@h", ""):
-        with pytest.raises(ValueError, match="--url takes"):
+        with pytest.raises(ValueError, match="not an address for --url"):
             client.base_url(bad)

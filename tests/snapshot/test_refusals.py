@@ -178,7 +178,7 @@ def test_create_refuses_a_bad_place_or_request(tmp_path, monkeypatch):
         ("s", ["--warm", "empty.jsonl"], ["empty.jsonl"]),
         ("s", ["--warm", "bad.jsonl"], ["line 2"]),
         ("s", ["--warm", "long.jsonl"], ["line 1", "too long"]),
-        ("s", ["--from", "ftp://127.0.0.1"], ["takes an address"]),
+        ("s", ["--from", "ftp://127.0.0.1"], ["not an address for --from"]),
         ("s", ["--method", "process", "--ple-mode", "pull"], ["state method"]),
     ]:
         refused(create(target, tiny_model(), *flags, *SMALL), *words)

@@ -4,10 +4,10 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from warmturn.server.options import KEY_VARIABLE
+from warmturn.server.options import IMAGES_HEADER, KEY_VARIABLE
 
 # Lets a server that was started without `--images placeholder` serve this run too.
-_IMAGES = ("x-warmturn-images", "placeholder")
+_IMAGES = (IMAGES_HEADER, "placeholder")
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,13 @@
 
 import json as json_format
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Literal
 
-from cyclopts import Parameter
-
-from warmturn.cli.shared import DEFAULT_ENGINE, DEFAULT_MODEL, EngineFlags, loading, stderr
-from warmturn.errors import InputError
+from warmturn.cli.console import stderr
+from warmturn.cli.engine_flags import DEFAULT_ENGINE, EngineFlags, loading
+from warmturn.cli.flags import JsonFlag
+from warmturn.engine.options import DEFAULT_MODEL
+from warmturn.flags import check_range
 
 if TYPE_CHECKING:
     from warmturn.bench.run import Measurement
@@ -20,7 +21,7 @@ def bench(
     *,
     row: tuple[RowName, ...] = (),
     repeats: int = 3,
-    json: Annotated[bool, Parameter(negative=())] = False,
+    json: JsonFlag = False,
     engine: EngineFlags = DEFAULT_ENGINE,
 ) -> None:
     """Measure tokens per second and peak memory, on random prompts.
@@ -40,8 +41,7 @@ def bench(
     from warmturn.bench.rows import ROWS
     from warmturn.bench.run import measure
 
-    if repeats < 1:
-        raise InputError(f"--repeats must be 1 or more, but is {repeats}.")
+    check_range(1, repeats=repeats)
 
     def start_engine(caching: bool) -> LLM:
         with loading(engine) as keywords:

@@ -1,35 +1,26 @@
 """`warmturn chat`: a conversation in the terminal."""
 
 import asyncio
-import re
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from warmturn.cli.shared import (
-    DEFAULT_ENGINE,
-    DEFAULT_MODEL,
-    EngineFlags,
-    first_delta,
-    loading,
-    stderr,
-)
+from warmturn.cli.console import stderr
+from warmturn.cli.engine_flags import DEFAULT_ENGINE, EngineFlags, loading
+from warmturn.cli.replies import show_reply
+from warmturn.engine.options import DEFAULT_MODEL
 from warmturn.errors import InputError
 
 if TYPE_CHECKING:
     from warmturn import AsyncLLM
-    from warmturn.api.stream import Stream
-    from warmturn.engine.messages import Finish
     from warmturn.text import Prompt
 
 HELP = (
     "/clear starts again, /exit or Ctrl-D leaves, and Ctrl-C stops a reply. "
     "End a line with \\ to go on in the next."
 )
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def chat(
@@ -146,29 +137,6 @@ class Session:
             + ("; cut at the length limit" if finish.reason == "length" else ""),
             style="dim",
         )
-
-
-async def show_reply(stream: "Stream", reply: dict[str, str]) -> tuple["Finish", float]:
-    """Prints the reply and keeps `reply` up to date, so that an interrupted one is remembered."""
-    from warmturn.text import ReasoningDelta, TextDelta
-
-    delta = await first_delta(stream)
-    start, reasoned = time.monotonic(), False
-    while True:
-        for event in delta.events:
-            if isinstance(event, ReasoningDelta):
-                stderr.print(_CONTROLS.sub("", event.text), style="dim", end="")
-                reasoned = True
-            elif isinstance(event, TextDelta):
-                if reasoned and not reply["content"]:
-                    stderr.print()
-                reply["content"] += event.text
-                shown = _CONTROLS.sub("", event.text) if sys.stdout.isatty() else event.text
-                print(shown, end="", flush=True)
-        if delta.finish:
-            print(flush=True)
-            return delta.finish, time.monotonic() - start
-        delta = await anext(stream)
 
 
 def _turn(session: Session, line: str, interactive: bool) -> None:

@@ -5,9 +5,10 @@ from pathlib import Path
 import msgspec
 from rich.progress import MofNCompleteColumn
 
-from warmturn.cli.runs import JsonFlag, check_output, print_json, print_table, replacing
-from warmturn.cli.shared import progress_bars, stderr
-from warmturn.errors import InputError
+from warmturn.cli.console import print_json, print_table, progress_bars, stderr
+from warmturn.cli.flags import JsonFlag
+from warmturn.cli.outputs import check_output, replacing
+from warmturn.flags import check_range
 from warmturn.results.table import percent
 from warmturn.sim.costs.stored import write_stored
 from warmturn.sim.fitting import validate
@@ -37,8 +38,7 @@ def fit(
     json
         Print the errors as one JSON object.
     """
-    if sample < 0:
-        raise InputError(f"--sample is {sample}. Use 0 or more.")
+    check_range(0, sample=sample)
     check_output(output, [folder / "serving.csv"])
     benchmarks, logs = read_measurements(folder)
     models = len({benchmark.model for benchmark in benchmarks})

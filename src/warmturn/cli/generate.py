@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import sqlite3
 import sys
 from collections.abc import Iterator
@@ -13,11 +12,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Group, Parameter
 
-from warmturn.cli.chat import show_reply
+from warmturn.cli.console import stderr
+from warmturn.cli.engine_flags import DEFAULT_ENGINE, EngineFlags, loading
+from warmturn.cli.flags import JsonFlag, Switch, Text, key_to_send
 from warmturn.cli.generate_flags import PromptFlags, ReplyFlags, ServerFlags, refuse_changed
 from warmturn.cli.generate_progress import job_progress
-from warmturn.cli.shared import DEFAULT_ENGINE, DEFAULT_MODEL, EngineFlags, loading, stderr
-from warmturn.engine.options import EngineOptions
+from warmturn.cli.replies import show_reply
+from warmturn.engine.options import DEFAULT_MODEL, EngineOptions
 from warmturn.errors import InputError, WarmturnError
 from warmturn.jobs.journal import Destination
 from warmturn.jobs.prompts import Prompts
@@ -29,8 +30,6 @@ if TYPE_CHECKING:
     from warmturn.jobs.task import Runner, Task
 
 _REPLY, _PROMPT, _SERVER = ReplyFlags(), PromptFlags(), ServerFlags()
-Switch = Annotated[bool, Parameter(negative=())]
-Text = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
 
 
 def generate(
@@ -44,7 +43,7 @@ def generate(
     encoding: str | None = None,
     resume: Switch = False,
     overwrite: Switch = False,
-    as_json: Annotated[bool, Parameter(name="--json", negative=())] = False,
+    as_json: JsonFlag = False,
     reply: Annotated[ReplyFlags, Parameter(name="*", group=Group("Reply"))] = _REPLY,
     framing: Annotated[PromptFlags, Parameter(name="*", group=Group("Prompt"))] = _PROMPT,
     server: Annotated[ServerFlags, Parameter(name="*", group=Group("Server"))] = _SERVER,
@@ -166,7 +165,7 @@ def _runner(
     if server.url is not None:
         from warmturn.jobs.remote import Server, connect
 
-        key = server.api_key or os.environ.get("WARMTURN_API_KEY")
+        key = key_to_send(server.api_key)
         where = Server(server.url, model, key, server.concurrency, server.timeout)
         with connect(where, task) as remote:
             yield remote

@@ -10,7 +10,9 @@ from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
+from warmturn.cli.flags import Switch, Text
 from warmturn.errors import InputError
+from warmturn.flags import flag
 
 MAX_FILE_BYTES = 2**22
 
@@ -93,7 +95,7 @@ class ReplyFlags:
     prompt_logprobs: int | None = None
     choices: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None
     json_schema: str | None = None
-    regex: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
+    regex: Text = None
     grammar: str | None = None
 
     def config(self) -> dict[str, Any]:
@@ -144,8 +146,8 @@ class PromptFlags:
         For a prompt that does not fit: fail its row, skip it, or drop its oldest turns.
     """
 
-    raw: Annotated[bool, Parameter(negative=())] = False
-    system: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
+    raw: Switch = False
+    system: Text = None
     adapter: str | None = None
     chat_template: str | None = None
     chat_template_kwargs: str | None = None
@@ -191,32 +193,31 @@ def refuse_changed(flags: Any, case: str, *, only: Collection[str] | None = None
     """Raises if one of a dataclass's flags was given, since in this case it would do nothing."""
     for field in fields(flags):
         if (only is None or field.name in only) and getattr(flags, field.name) != field.default:
-            flag = "--" + field.name.replace("_", "-")
-            raise InputError(f"{flag} has no effect {case}. Leave it out.")
+            raise InputError(f"{flag(field.name)} has no effect {case}. Leave it out.")
 
 
-def text_or_file(flag: str, value: str) -> str:
+def text_or_file(option: str, value: str) -> str:
     if not os.path.exists(value):
         if len(value) < 4096 and _FILE_NAME.fullmatch(value):
-            raise InputError(f"There is no file {value}. Check the path given to {flag}.")
+            raise InputError(f"There is no file {value}. Check the path given to {option}.")
         return value
     try:
         with Path(value).open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
-            raise InputError(f"The file of {flag} is over {MAX_FILE_BYTES:,} bytes. Shorten it.")
+            raise InputError(f"The file of {option} is over {MAX_FILE_BYTES:,} bytes. Shorten it.")
         return data.decode(json.detect_encoding(data))
     except (OSError, UnicodeError) as error:
-        raise InputError(f"Cannot read the file of {flag} as text: {error}") from None
+        raise InputError(f"Cannot read the file of {option} as text: {error}") from None
 
 
-def json_object(flag: str, value: str) -> dict[str, Any]:
+def json_object(option: str, value: str) -> dict[str, Any]:
     try:
-        parsed = json.loads(text_or_file(flag, value))
+        parsed = json.loads(text_or_file(option, value))
     except InputError:
         raise
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{flag} takes JSON, or a file that holds it: {error}.") from None
+        raise InputError(f"{option} takes JSON, or a file that holds it: {error}.") from None
     if not isinstance(parsed, dict):
-        raise InputError(f"{flag} takes a JSON object, not {parsed!r:.80}.")
+        raise InputError(f"{option} takes a JSON object, not {parsed!r:.80}.")
     return parsed

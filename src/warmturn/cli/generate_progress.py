@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from rich.progress import MofNCompleteColumn
 
-from warmturn.cli.shared import progress_bars, stderr
+from warmturn.cli.console import progress_bars, stderr
 from warmturn.jobs.journal import Destination
 
 if TYPE_CHECKING:

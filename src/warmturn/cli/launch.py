@@ -18,12 +18,15 @@ from urllib.parse import urlsplit
 
 from warmturn.api.async_llm import AsyncLLM
 from warmturn.cli.agents import AGENTS, Agent, Endpoint
-from warmturn.cli.server_flags import environment_keys, environment_port, state_folder
-from warmturn.cli.shared import DEFAULT_ENGINE, DEFAULT_MODEL, EngineFlags, loading, stderr
-from warmturn.engine.options import EngineOptions
+from warmturn.cli.console import stderr, warn
+from warmturn.cli.engine_flags import DEFAULT_ENGINE, EngineFlags, loading
+from warmturn.cli.flags import key_to_send
+from warmturn.cli.server_flags import environment_port
+from warmturn.engine.options import DEFAULT_MODEL, EngineOptions
 from warmturn.errors import ConfigError, InputError, WarmturnError
-from warmturn.folders import cache_home
+from warmturn.folders import cache_home, state_home
 from warmturn.kv.disk import private_folder
+from warmturn.server.addresses import root_url
 from warmturn.server.logs import log_to
 from warmturn.server.options import KEY_VARIABLE, ServerOptions
 from warmturn.server.server import Server
@@ -38,6 +41,7 @@ def launch(
     /,
     *arguments: str,
     url: str | None = None,
+    api_key: str | None = None,
     engine: EngineFlags = DEFAULT_ENGINE,
 ) -> int:
     """Run a coding agent against a running server, or against one started for this run.
@@ -52,6 +56,8 @@ def launch(
         What follows `--` is passed to the agent.
     url
         The server to use. By default, one on 127.0.0.1 at $PORT or 8000 if it has the model.
+    api_key
+        The key of a running server. By default $WARMTURN_API_KEY.
     """
     model, arguments = _split(model, arguments)
     program = shutil.which(agent)
@@ -59,7 +65,7 @@ def launch(
         raise InputError(
             f"{agent} is not on the PATH. Install it: npm install -g {AGENTS[agent].package}"
         )
-    found = _find(url, model, engine)
+    found = _find(url, key_to_send(api_key) or "none", model, engine)
     if found is not None:
         stderr.print(f"Using the server at {found.url}, which runs {found.model}.")
         return _run(AGENTS[agent], program, arguments, found)
@@ -84,21 +90,18 @@ def _get(url: str, path: str, key: str) -> Any:
         with _DIRECT.open(request, timeout=5) as response:
             return json.load(response)
     except urllib.error.HTTPError as error:
-        hint = f" Put its key in ${KEY_VARIABLE}." if error.code == 401 else ""
+        hint = f" Give --api-key, or set ${KEY_VARIABLE}." if error.code == 401 else ""
         raise WarmturnError(f"{url} answered with status {error.code}.{hint}") from None
     except (OSError, ValueError, http.client.HTTPException):
         raise WarmturnError(f"No warmturn server answers at {url}. Start one there.") from None
 
 
-def _find(url: str | None, model: str | None, engine: EngineOptions) -> Endpoint | None:
+def _find(url: str | None, key: str, model: str | None, engine: EngineOptions) -> Endpoint | None:
     """A server that was asked for by its URL must do; the usual address is only tried."""
-    key = (*environment_keys(), "none")[0].strip()
     if url is not None:
         if engine != DEFAULT_ENGINE:
             raise InputError("Engine options cannot change a running server. Drop them or --url.")
-        if urlsplit(url).scheme not in ("http", "https"):
-            raise InputError(f"--url must begin with http:// or https://, but is {url!r}.")
-        return _endpoint(url.rstrip("/").removesuffix("/v1"), model, key)
+        return _endpoint(root_url(url), model, key)
     usual = f"http://127.0.0.1:{environment_port()}"
     try:
         return _endpoint(usual, model, key) if engine == DEFAULT_ENGINE else None
@@ -122,7 +125,7 @@ def _started(model: str, engine: EngineOptions) -> Iterator[Endpoint]:
     """A server in this process, so that it cannot outlive the run."""
     key = secrets.token_urlsafe(24)
     options = ServerOptions(port=0, api_key=(key,), images="placeholder")
-    path = state_folder() / "launch.log"
+    path = state_home() / "launch.log"
     path.parent.mkdir(parents=True, exist_ok=True)
     engine = _with_disk_tier(engine)
     with loading(engine) as keywords:
@@ -146,15 +149,15 @@ def _with_disk_tier(engine: EngineOptions) -> EngineOptions:
     try:
         private_folder(folder)
     except ConfigError as error:
-        stderr.print(f"warning: conversations will not be kept on disk. {error}")
+        warn(f"conversations will not be kept on disk. {error}")
         return engine
     return replace(engine, kv_cache_dir=folder)
 
 
 def _run(agent: Agent, program: str, arguments: Sequence[str], to: Endpoint) -> int:
     if to.context < agent.first_prompt_tokens * 1.1:
-        stderr.print(
-            f"warning: {agent.title}'s first prompt is about {agent.first_prompt_tokens:,} tokens, "
+        warn(
+            f"{agent.title}'s first prompt is about {agent.first_prompt_tokens:,} tokens, "
             f"and this model's context is {to.context:,}. Choose a model with a longer context."
         )
     setup = agent.setup(to)
@@ -204,7 +207,7 @@ class _Watch:
         self._show("")
         overflow = self._stats().get("last_overflow")
         if overflow not in (None, self._earlier):
-            stderr.print(f"warning: a prompt of {agent.title}'s did not fit: {overflow['message']}")
+            warn(f"a prompt of {agent.title}'s did not fit: {overflow['message']}")
 
     def _show(self, note: str) -> None:
         if note != self._shown and stderr.is_terminal:

@@ -10,18 +10,11 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 from rich.progress import MofNCompleteColumn, TaskID
 
-from warmturn.cli.loads import NO_WORKLOAD, WorkloadFlags, check_positive
-from warmturn.cli.runs import (
-    DEFAULT_READING,
-    JsonFlag,
-    ReadFlags,
-    check_output,
-    print_json,
-    print_table,
-    replacing,
-    warn,
-)
-from warmturn.cli.shared import progress_bars, stderr
+from warmturn.cli.console import print_json, print_table, progress_bars, stderr, warn
+from warmturn.cli.flags import JsonFlag
+from warmturn.cli.outputs import check_output, replacing
+from warmturn.cli.trace_flags import DEFAULT_READING, ReadFlags
+from warmturn.cli.workload_flags import NO_WORKLOAD, WorkloadFlags, check_positive
 from warmturn.cluster.file import WeightDtype, format_cluster, read_cluster
 from warmturn.engine.machine import available_threads
 from warmturn.engine.options import EngineOptions

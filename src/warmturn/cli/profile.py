@@ -2,18 +2,18 @@
 
 import asyncio
 import secrets
-from dataclasses import fields
 from pathlib import Path
-from typing import Annotated
 
-from cyclopts import Parameter
 from rich.progress import MofNCompleteColumn
 
 from warmturn.bench.machine import processor_name
-from warmturn.cli.runs import JsonFlag, check_output, print_json, print_table, replacing, warn
-from warmturn.cli.shared import DEFAULT_ENGINE, EngineFlags, progress_bars, stderr
+from warmturn.cli.console import print_json, print_table, progress_bars, stderr, warn
+from warmturn.cli.engine_flags import DEFAULT_ENGINE, EngineFlags
+from warmturn.cli.flags import JsonFlag, key_to_send
+from warmturn.cli.outputs import check_output, replacing
 from warmturn.engine.options import EngineOptions
 from warmturn.errors import InputError
+from warmturn.flags import flag
 from warmturn.results.table import seconds
 from warmturn.sim.costs.measured import Measured, Profile
 from warmturn.sim.costs.stored import write_stored
@@ -31,7 +31,7 @@ def profile(
     output: Path = Path("profile.json"),
     longest_prompt: int | None = None,
     transfer: bool = True,
-    api_key: Annotated[str | None, Parameter(env_var="WARMTURN_API_KEY")] = None,
+    api_key: str | None = None,
     json: JsonFlag = False,
     engine: EngineFlags = DEFAULT_ENGINE,
 ) -> None:
@@ -51,23 +51,17 @@ def profile(
     transfer
         Without --url, also load the model a second time to measure a hand-over of KV.
     api_key
-        With --url, sent as a bearer token.
+        With --url, the server's key. By default $WARMTURN_API_KEY.
     json
         Print the profile as one JSON object.
     """
     if model is None and url is None:
         raise InputError("Name a model to measure, or give the --url of a running server.")
-    if api_key and not (api_key.isascii() and api_key.isprintable()):
-        raise InputError("--api-key has characters that a header cannot carry. Check the key.")
+    api_key = key_to_send(api_key)
     check_output(output, [Path(model)] if model and Path(model).is_file() else [])
-    changed = {f.name: getattr(engine, f.name) for f in fields(engine)}
-    changed = {
-        name: value for name, value in changed.items() if value != getattr(DEFAULT_ENGINE, name)
-    }
+    changed = engine.given()
     if url is not None and (idle := [name for name in changed if name not in _LIMITS]):
-        raise InputError(
-            f"--{idle[0].replace('_', '-')} cannot change a running server. Leave it out."
-        )
+        raise InputError(f"{flag(idle[0])} cannot change a running server. Leave it out.")
     with progress_bars(MofNCompleteColumn()) as bars:
         task = bars.add_task("Starting")
 

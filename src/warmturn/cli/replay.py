@@ -10,19 +10,13 @@ from typing import Annotated
 from cyclopts import Parameter
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from warmturn.cli.console import print_json, print_table, stderr, warn
+from warmturn.cli.flags import JsonFlag, key_to_send
+from warmturn.cli.outputs import check_output
 from warmturn.cli.route_flags import DEFAULT_ROUTING, RoutingFlags, Urls, chosen, listed
-from warmturn.cli.runs import (
-    DEFAULT_READING,
-    JsonFlag,
-    ReadFlags,
-    check_output,
-    load_trace,
-    print_json,
-    print_table,
-    warn,
-)
-from warmturn.cli.shared import stderr
+from warmturn.cli.trace_flags import DEFAULT_READING, ReadFlags, load_trace
 from warmturn.errors import InputError
+from warmturn.flags import flag
 from warmturn.replay import run
 from warmturn.replay.bare import BareWorkers
 from warmturn.replay.options import ReplayOptions
@@ -48,7 +42,7 @@ def replay(
     decode: Urls = (),
     settings: RoutingFlags = DEFAULT_ROUTING,
     sweep: str | None = None,
-    api_key: Annotated[str | None, Parameter(env_var="WARMTURN_API_KEY")] = None,
+    api_key: str | None = None,
     json: JsonFlag = False,
     reading: ReadFlags = DEFAULT_READING,
 ) -> int:
@@ -69,12 +63,11 @@ def replay(
     sweep
         One run per load, such as 1,2,4: time scales, or concurrency limits with --no-pace.
     api_key
-        Sent as a bearer token.
+        The server's key. By default $WARMTURN_API_KEY.
     json
         Print the summary as one JSON object.
     """
-    if api_key and not (api_key.isascii() and api_key.isprintable()):
-        raise InputError("--api-key has characters that a header cannot carry. Check the key.")
+    api_key = key_to_send(api_key)
     if options.url and options.header_mode == "auto" and settings.policy == "sticky":
         options = replace(options, header_mode="routing-key")  # The router at --url is sticky.
         settings = replace(settings, policy=DEFAULT_ROUTING.policy)
@@ -118,16 +111,16 @@ def _bare_workers(
 
 def _sweep(text: str, options: ReplayOptions, output: Path) -> dict[Path, ReplayOptions]:
     name, parse = ("time_scale", float) if options.pace else ("concurrency_limit", int)
-    flag = name.replace("_", "-")
+    option = flag(name)
     try:
         loads = [parse(part) for part in text.split(",")]
     except ValueError:
-        raise InputError(f"--sweep is {text!r}. List values of --{flag}, such as 1,2,4.") from None
+        raise InputError(f"--sweep is {text!r}. List values of {option}, such as 1,2,4.") from None
     if getattr(options, name) != getattr(ReplayOptions, name):
-        raise InputError(f"--sweep sets --{flag} itself. Leave one out.")
+        raise InputError(f"--sweep sets {option} itself. Leave one out.")
     check_output(output, [])
     return {
-        output.with_name(f"{output.stem}.{flag}-{load:g}{output.suffix}"): replace(
+        output.with_name(f"{output.stem}.{option[2:]}-{load:g}{output.suffix}"): replace(
             options,
             salt=options.salt and f"{options.salt}-{load:g}",
             **{name: load},  # type: ignore[arg-type]

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from warmturn.cli.runs import check_output, replacing
-from warmturn.cli.shared import stderr
+from warmturn.cli.console import stderr
+from warmturn.cli.outputs import check_output, replacing
 from warmturn.errors import InputError
 from warmturn.results.files import read_run, summary_path
 from warmturn.results.report import render

@@ -4,19 +4,20 @@ import asyncio
 import signal
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated
 
 from cyclopts import Parameter
 
+from warmturn.cli.console import stderr
+from warmturn.cli.flags import LogLevel
 from warmturn.cli.route_flags import DEFAULT_ROUTING, RoutingFlags, Urls, chosen, listed
-from warmturn.cli.server_flags import environment_keys, environment_port, raise_file_limit
-from warmturn.cli.shared import stderr
+from warmturn.cli.server_flags import with_environment
 from warmturn.cluster.options import RouterOptions
 from warmturn.cluster.service import RouterService, routing
 from warmturn.errors import ConfigError
 from warmturn.routing import RoutingSettings
 from warmturn.routing.settings import Role
+from warmturn.server.listener import raise_file_limit
 from warmturn.server.logs import log_to
 
 RouterFlags = Annotated[RouterOptions, Parameter(name="*", group="Router options")]
@@ -29,7 +30,7 @@ def route(
     worker: Urls = (),
     prefill: Urls = (),
     decode: Urls = (),
-    log_level: Literal["info", "warning", "error"] = "info",
+    log_level: LogLevel = "info",
     options: RouterFlags = DEFAULT_ROUTER,
     settings: RoutingFlags = DEFAULT_ROUTING,
 ) -> None:
@@ -56,11 +57,6 @@ def route(
     log_to(sys.stderr, log_level)
     raise_file_limit()
     asyncio.run(_run(workers, chosen(settings, workers), options))
-
-
-def with_environment(options: RouterOptions) -> RouterOptions:
-    port = environment_port() if options.port is None else options.port
-    return replace(options, port=port, api_key=options.api_key or environment_keys())
 
 
 async def _run(

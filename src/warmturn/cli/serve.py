@@ -7,22 +7,16 @@ import signal
 import sys
 import time
 from pathlib import Path
-from typing import Annotated
-
-from cyclopts import Parameter
 
 from warmturn.api.async_llm import AsyncLLM
+from warmturn.cli.console import stderr
+from warmturn.cli.engine_flags import DEFAULT_ENGINE, EngineFlags, loading
+from warmturn.cli.flags import LogLevel, Switch
 from warmturn.cli.serve_snapshot import cold_start, restore_here, supervise
-from warmturn.cli.server_flags import (
-    DEFAULT_SERVER,
-    LogLevel,
-    ServerFlags,
-    raise_file_limit,
-    with_environment,
-)
-from warmturn.cli.shared import DEFAULT_ENGINE, DEFAULT_MODEL, EngineFlags, loading, stderr
-from warmturn.engine.options import EngineOptions
+from warmturn.cli.server_flags import DEFAULT_SERVER, ServerFlags, with_environment
+from warmturn.engine.options import DEFAULT_MODEL, EngineOptions
 from warmturn.errors import ConfigError, WarmturnError
+from warmturn.server.listener import raise_file_limit
 from warmturn.server.logs import log_to
 from warmturn.server.options import KEY_VARIABLE, ServerOptions
 from warmturn.server.server import Server
@@ -41,8 +35,8 @@ def serve(
     *,
     snapshot: Path | None = None,
     snapshot_sha256: str | None = None,
-    snapshot_fallback: Annotated[bool, Parameter(negative=())] = False,
-    verify_files: Annotated[bool, Parameter(negative=())] = False,
+    snapshot_fallback: Switch = False,
+    verify_files: Switch = False,
     chat_template: str | None = None,
     log_level: LogLevel = "info",
     options: ServerFlags = DEFAULT_SERVER,

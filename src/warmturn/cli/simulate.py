@@ -5,18 +5,11 @@ from pathlib import Path
 
 from rich.progress import MofNCompleteColumn
 
-from warmturn.cli.loads import NO_WORKLOAD, WorkloadFlags, check_positive
-from warmturn.cli.runs import (
-    DEFAULT_READING,
-    JsonFlag,
-    ReadFlags,
-    check_output,
-    print_json,
-    print_table,
-    replacing,
-    warn,
-)
-from warmturn.cli.shared import progress_bars, stderr
+from warmturn.cli.console import print_json, print_table, progress_bars, stderr, warn
+from warmturn.cli.flags import JsonFlag
+from warmturn.cli.outputs import check_output, replacing
+from warmturn.cli.trace_flags import DEFAULT_READING, ReadFlags
+from warmturn.cli.workload_flags import NO_WORKLOAD, WorkloadFlags, check_positive
 from warmturn.cluster.file import read_cluster
 from warmturn.errors import InputError
 from warmturn.results.files import RunWriter, summary_path

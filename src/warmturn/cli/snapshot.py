@@ -4,26 +4,19 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
-from cyclopts import App, Parameter
+from cyclopts import App
 
-from warmturn.cli.server_flags import (
-    DEFAULT_SERVER,
-    LogLevel,
-    ServerFlags,
-    raise_file_limit,
-    state_folder,
-    with_environment,
-)
+from warmturn.cli.flags import JsonFlag, LogLevel, Switch
+from warmturn.cli.server_flags import DEFAULT_SERVER, ServerFlags, with_environment
 from warmturn.errors import InputError
+from warmturn.folders import state_home
+from warmturn.server.listener import raise_file_limit
 from warmturn.snapshot import identity, inventory
 from warmturn.snapshot import restore as restoring
 from warmturn.snapshot.folder import Snapshot, check_files, read_snapshot
-
-Switch = Annotated[bool, Parameter(negative=())]
-JsonFlag = Annotated[bool, Parameter(name="--json", negative=())]
 
 app = App(name="snapshot", help="Keep a started engine with its warm cache, and bring it back.")
 app.command("warmturn.cli.snapshot_create:create", name="create", help="Make a snapshot.")
@@ -155,7 +148,7 @@ def show(snapshot: Snapshot, verified: bool, as_json: bool) -> None:
 
 
 def _log_file(given: Path | None) -> Path:
-    path = (given or state_folder() / "restored.log").absolute()
+    path = (given or state_home() / "restored.log").absolute()
     try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))

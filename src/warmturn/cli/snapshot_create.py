@@ -5,9 +5,11 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from warmturn.cli.server_flags import raise_file_limit
-from warmturn.cli.shared import DEFAULT_ENGINE, DEFAULT_MODEL, EngineFlags, loading
-from warmturn.cli.snapshot import JsonFlag, Switch, note, show
+from warmturn.cli.engine_flags import DEFAULT_ENGINE, EngineFlags, loading
+from warmturn.cli.flags import JsonFlag, Switch, Text
+from warmturn.cli.snapshot import note, show
+from warmturn.engine.options import DEFAULT_MODEL
+from warmturn.server.listener import raise_file_limit
 from warmturn.snapshot import create as creating
 from warmturn.snapshot.manifest import Method
 
@@ -17,7 +19,7 @@ def create(
     *,
     snapshot_dir: Path,
     method: Method = "state",
-    warm: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
+    warm: Text = None,
     raw: Switch = False,
     url: Annotated[str | None, Parameter(name="--from")] = None,
     chat_template: str | None = None,

@@ -1,6 +1,5 @@
 """`warmturn trace`: measure, convert and make traces."""
 
-import math
 from fractions import Fraction
 from pathlib import Path
 from typing import Annotated
@@ -8,18 +7,12 @@ from typing import Annotated
 from cyclopts import App, Parameter
 from msgspec.structs import astuple
 
-from warmturn.cli.runs import (
-    DEFAULT_READING,
-    JsonFlag,
-    ReadFlags,
-    check_output,
-    load_trace,
-    print_json,
-    print_table,
-    replacing,
-)
-from warmturn.cli.shared import stderr
+from warmturn.cli.console import print_json, print_table, stderr
+from warmturn.cli.flags import JsonFlag
+from warmturn.cli.outputs import check_output, replacing
+from warmturn.cli.trace_flags import DEFAULT_READING, ReadFlags, load_trace
 from warmturn.errors import InputError
+from warmturn.flags import check_range, flag
 from warmturn.results.table import percent
 from warmturn.workload import convert as cut
 from warmturn.workload import scaling
@@ -55,7 +48,7 @@ def stats(
         Print one JSON object.
     """
     for size in cache_tokens:
-        _check_range("--cache-tokens", size, 1, 2**60)
+        check_range(1, 2**60, cache_tokens=size)
     figures = measure(load_trace(file, reading), cache_tokens)
     if json:
         print_json(figures)
@@ -110,12 +103,11 @@ def convert(
         raise InputError("--sessions and --sample both say how much to keep. Give one.")
     if scale is not None and max_model_len is not None:
         raise InputError("--scale and --max-model-len both set the scale. Give one.")
-    counts = {"--sessions": sessions, "--max-turns": max_turns, "--request-limit": request_limit}
-    for flag, value in {**counts, "--max-model-len": max_model_len}.items():
-        _check_range(flag, value, 1, math.inf)
-    _check_range("--sample", sample, 1e-9, 1)
-    _check_range("--max-pause", max_pause, 0, math.inf)
-    factor, output_factor = _factor("--scale", scale), _factor("--output-scale", output_scale)
+    check_range(1, sessions=sessions, max_turns=max_turns, request_limit=request_limit)
+    check_range(1, max_model_len=max_model_len)
+    check_range(1e-9, 1, sample=sample)
+    check_range(0, max_pause=max_pause)
+    factor, output_factor = _factor("scale", scale), _factor("output_scale", output_scale)
     _check_output(output, [file])
 
     requests = load_trace(file, reading).requests
@@ -164,20 +156,14 @@ def _write(requests: list[TraceRequest], output: Path) -> None:
     stderr.print(f"Wrote {len(requests):,} requests to {output}.")
 
 
-def _check_range(flag: str, value: float | None, low: float, high: float) -> None:
-    if value is not None and not low <= value <= high:
-        allowed = f"{low:g} or more" if high == math.inf else f"{low:g} to {high:g}"
-        raise InputError(f"{flag} is {value}. Use {allowed}.")
-
-
-def _factor(flag: str, text: str | None) -> float | None:
+def _factor(name: str, text: str | None) -> float | None:
     if text is None:
         return None
     try:
         factor = float(Fraction(text)) if "/" in text else float(text)
     except (ValueError, ArithmeticError):
-        raise InputError(f"{flag} is {text!r}. Use a number, such as 0.25 or 1/32.") from None
-    _check_range(flag, factor, 1e-6, 1000)
+        raise InputError(f"{flag(name)} is {text!r}. Use a number, such as 0.25 or 1/32.") from None
+    check_range(1e-6, 1000, **{name: factor})
     return factor
 
 

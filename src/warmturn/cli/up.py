@@ -7,13 +7,14 @@ import sys
 from collections.abc import Awaitable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
 from warmturn.backends.ray_cluster import joined
-from warmturn.cli.route import announce, with_environment
-from warmturn.cli.server_flags import raise_file_limit
+from warmturn.cli.flags import LogLevel
+from warmturn.cli.route import announce
+from warmturn.cli.server_flags import with_environment
 from warmturn.cluster.file import read_cluster
 from warmturn.cluster.options import RouterOptions
 from warmturn.cluster.service import routing
@@ -24,6 +25,7 @@ from warmturn.cluster.up.specs import Running, Spec, ignored, with_worker_key, w
 from warmturn.cluster.up.supervisor import Supervisor
 from warmturn.errors import ConfigError
 from warmturn.routing import RoutingSettings
+from warmturn.server.listener import raise_file_limit
 from warmturn.server.logs import log_to
 
 DEFAULT_OPTIONS = UpOptions()
@@ -34,7 +36,7 @@ def up(
     *,
     host: str | None = None,
     port: int | None = None,
-    log_level: Literal["info", "warning", "error"] = "info",
+    log_level: LogLevel = "info",
     options: Annotated[UpOptions, Parameter(name="*")] = DEFAULT_OPTIONS,
 ) -> int:
     """Start a cluster, and keep it running. It is ready when GET /health answers 200.

@@ -1,12 +1,9 @@
 """A router's life: bind the port, find the workers, serve, drain."""
 
 import asyncio
-import socket
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-
-from aiohttp import web
 
 from warmturn.cluster.adapters.link import connect
 from warmturn.cluster.fleet import Fleet
@@ -19,8 +16,8 @@ from warmturn.routing import RoutingSettings
 from warmturn.routing.settings import Role
 from warmturn.server.app import App
 from warmturn.server.guards import is_loopback
-from warmturn.server.listener import DEFAULT_PORT, listen, url_of
-from warmturn.server.logs import log, logger
+from warmturn.server.listener import listen, url_of
+from warmturn.server.logs import log
 
 
 @dataclass
@@ -51,8 +48,7 @@ async def routing(
     A `transient` router takes over no other's sessions, and closes its own when it ends.
     """
     async with AsyncExitStack() as stack:
-        port = DEFAULT_PORT if options.port is None else options.port
-        listener = stack.enter_context(listen(options.host, port))
+        listener = stack.enter_context(listen(options.host, options.port))
         http = await stack.enter_async_context(connect(options.health_timeout))
         fleet = Fleet(http, settings, options, transient)
         stack.push_async_callback(fleet.stop)
@@ -63,14 +59,7 @@ async def routing(
             stack.push_async_callback(recording.close)
         generation = Generation(fleet, recording)
         on_loopback = is_loopback(listener.getsockname()[0])
-        runner = web.AppRunner(
-            App(options.server(), on_loopback, Routes(fleet, generation).all()).build(),
-            handler_cancellation=True,
-            access_log=None,
-            logger=logger,
-            shutdown_timeout=0.25,
-        )
-        await runner.setup()
+        app = App(options.server(), on_loopback, Routes(fleet, generation).all())
+        runner = await app.start(listener)
         stack.push_async_callback(runner.cleanup)
-        await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()
         yield RouterService(url_of(listener), on_loopback, fleet, generation)

@@ -4,11 +4,11 @@ import asyncio
 import json
 import random
 from typing import Any
-from urllib.parse import urlsplit
 
 import aiohttp
 
 from warmturn.errors import InputError, WarmturnError
+from warmturn.server.addresses import split_address
 
 ATTEMPTS = 8
 FIRST_PAUSE_S = 0.5
@@ -32,17 +32,8 @@ class ServerError(WarmturnError):
 
 def base_url(url: str) -> str:
     """Takes a bare address, a base such as .../v1, or an endpoint."""
-    try:
-        parts = urlsplit(url if "://" in url else f"http://{url}")
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        valid = False
-    if not valid or parts.query or parts.username is not None:
-        raise InputError(
-            "--url takes an address such as http://127.0.0.1:8000/v1, with no query or password. "
-            "A key goes in --api-key."
-        )
-    path = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
+    parts = split_address(url)
+    path = parts.path.removesuffix("/completions").removesuffix("/chat")
     return f"{parts.scheme}://{parts.netloc}{path or '/v1'}"
 
 
@@ -50,8 +41,6 @@ class Client:
     """Made and used inside one event loop."""
 
     def __init__(self, url: str, api_key: str | None, timeout_s: float) -> None:
-        if api_key and not (api_key.isascii() and api_key.isprintable()):
-            raise InputError("The API key has a character that a header cannot hold. Check it.")
         self.base = base_url(url)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),

@@ -9,6 +9,7 @@ from typing import Any
 
 from warmturn.api.conversation import Conversation, Result, read_conversation
 from warmturn.errors import InputError, WarmturnError
+from warmturn.flags import check_range, flag
 from warmturn.jobs.client import Client, Refused, ServerError
 from warmturn.jobs.dialects import DIALECTS, PROBE, PROBES, Dialect
 from warmturn.jobs.prompts import Request
@@ -31,10 +32,8 @@ class Server:
     timeout_s: float
 
     def __post_init__(self) -> None:
-        if not 1 <= self.concurrency <= MAX_CONCURRENCY:
-            raise InputError(f"--concurrency is {self.concurrency}. Give 1 to {MAX_CONCURRENCY}.")
-        if not 0 < self.timeout_s <= 1e6:
-            raise InputError(f"--timeout is {self.timeout_s}. Give up to 1,000,000 seconds.")
+        check_range(1, MAX_CONCURRENCY, concurrency=self.concurrency)
+        check_range(1e-3, 10**6, timeout=self.timeout_s)
 
 
 @contextmanager
@@ -94,8 +93,10 @@ class RemoteRunner:
                 still_thinking = result["reasoning"] and not result["response"]
                 if PROBE in result["response"] or still_thinking:
                     return dialect
-        flag = "--" + self._constraint.replace("_", "-")
-        raise InputError(f"{self._client.base} does not enforce {flag}. Leave out that, or --url.")
+        option = flag(self._constraint)
+        raise InputError(
+            f"{self._client.base} does not enforce {option}. Leave out that, or --url."
+        )
 
     def _constrained(self) -> dict[str, Any]:
         return self._dialect.fields(self._task.config.get(self._constraint))

@@ -1,27 +1,15 @@
 """The settings of a replay."""
 
-import math
 from dataclasses import dataclass
 from typing import Literal
-from urllib.parse import urlsplit, urlunsplit
 
 from warmturn.errors import InputError
+from warmturn.flags import check_range
+from warmturn.server.addresses import root_url
 from warmturn.workload.driver import Pacing
 
 ApiName = Literal["auto", "generate", "completions", "chat", "llama"]
 HeaderMode = Literal["auto", "none", "routing-key", "target-worker"]
-
-_RANGES = {
-    "time_scale": (1e-6, 1e9),
-    "request_limit": (1, math.inf),
-    "concurrency_limit": (1, math.inf),
-    "request_timeout": (1e-3, 1e9),
-    "stream_idle_timeout": (1e-3, 1e9),
-    "slo_ttft": (1e-6, 1e9),
-    "slo_tpot": (1e-6, 1e9),
-    "workers": (1, math.inf),
-    "vocab_size": (2, 2**31),
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,10 +52,13 @@ class ReplayOptions:
     """Seeds the prompts. By default it is new each run, so that no run warms the next."""
 
     def __post_init__(self) -> None:
-        for name, (low, high) in _RANGES.items():
-            if (value := getattr(self, name)) is not None and not low <= value <= high:
-                allowed = f"{low:g} or more" if high == math.inf else f"{low:g} to {high:g}"
-                raise InputError(f"--{name.replace('_', '-')} is {value}. Use {allowed}.")
+        check_range(1, request_limit=self.request_limit, workers=self.workers)
+        check_range(1, concurrency_limit=self.concurrency_limit)
+        check_range(2, 2**31, vocab_size=self.vocab_size)
+        check_range(1e-3, 1e9, request_timeout=self.request_timeout)
+        check_range(1e-3, 1e9, stream_idle_timeout=self.stream_idle_timeout)
+        check_range(1e-6, 1e9, time_scale=self.time_scale)
+        check_range(1e-6, 1e9, slo_ttft=self.slo_ttft, slo_tpot=self.slo_tpot)
         if self.sessions and self.api not in ("auto", "generate"):
             raise InputError(f"--sessions needs --api generate, not {self.api}.")
         if not self.pace and self.time_scale != 1:
@@ -77,25 +68,8 @@ class ReplayOptions:
         if self.workers and self.header_mode != "target-worker":
             raise InputError("--workers has an effect only with --header-mode target-worker.")
         if self.url:
-            base_url(self.url)
+            root_url(self.url)
 
     @property
     def pacing(self) -> Pacing:
         return Pacing(self.pace, self.time_scale, self.concurrency_limit)
-
-
-def base_url(url: str) -> str:
-    """The server's root, from an address given with or without `http://` and `/v1`."""
-    try:
-        parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        valid = False
-    if not valid or parts.query or parts.fragment:
-        raise InputError(f"--url {url!r} is not a server's address, like http://127.0.0.1:8000.")
-    if "@" in parts.netloc:
-        raise InputError("--url holds a user name or password. Pass a key with --api-key.")
-    path = parts.path.rstrip("/")
-    for route in ("/chat/completions", "/completions", "/generate", "/v1"):
-        path = path.removesuffix(route)
-    return urlunsplit((parts.scheme, parts.netloc, path, "", ""))

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import resource
 import secrets
 import signal
 import threading
@@ -24,6 +23,7 @@ from warmturn.replay.target import USUAL_VOCABULARY, Target, connect, discover
 from warmturn.results.files import RunWriter
 from warmturn.results.records import Record
 from warmturn.results.summary import Slo, Summary, TraceInfo, summarize
+from warmturn.server.listener import raise_file_limit
 from warmturn.workload.driver import Dispatch, Driver
 from warmturn.workload.sharing import Sharing
 from warmturn.workload.trace import Trace, common_block_size
@@ -52,7 +52,7 @@ async def replay(
     cluster: BareWorkers | None = None,
 ) -> Summary:
     """Writes the rows and the summary. Ctrl-C ends the run early, with `interrupted` set."""
-    _allow_many_sockets()
+    raise_file_limit()
     async with AsyncExitStack() as stack:
         if cluster is not None:
             options = await stack.enter_async_context(cluster.routed(options, api_key))
@@ -238,10 +238,3 @@ def _frozen_heap() -> Iterator[None]:
         yield
     finally:
         gc.unfreeze()
-
-
-def _allow_many_sockets() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        wanted = 65_536 if hard == resource.RLIM_INFINITY else hard
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

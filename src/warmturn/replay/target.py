@@ -10,7 +10,8 @@ import aiohttp
 from warmturn.errors import InputError, WarmturnError
 from warmturn.replay.apis import RequestFailed, error_text
 from warmturn.replay.exchange import extend_body, refusal
-from warmturn.replay.options import ReplayOptions, base_url
+from warmturn.replay.options import ReplayOptions
+from warmturn.server.addresses import root_url
 
 CALL_TIMEOUT_S = 20
 USUAL_VOCABULARY = range(1000, 32000)  # Ordinary tokens in nearly every real model.
@@ -114,7 +115,7 @@ def valid_ids(tokens: list[Any]) -> bool:
 
 async def discover(http: aiohttp.ClientSession, options: ReplayOptions) -> Target:
     """Asks with GET only, so that nothing is generated or cached before the run."""
-    target = Target(http, base_url(options.url))
+    target = Target(http, root_url(options.url))
     listed = await _models(target)
     entry = next((each for each in listed if each.get("id") == options.model), None)
     entry = entry or (listed[0] if listed else {})

@@ -10,6 +10,7 @@ import msgspec
 from warmturn.errors import InputError
 from warmturn.results.records import Record
 from warmturn.results.summary import VERSION, Summary, summarize
+from warmturn.versioned import decode_versioned
 
 
 @dataclass(frozen=True)
@@ -17,10 +18,6 @@ class Run:
     name: str
     records: list[Record]
     summary: Summary
-
-
-class _Versioned(msgspec.Struct):
-    version: int
 
 
 def summary_path(path: Path) -> Path:
@@ -88,11 +85,5 @@ def _read_records(path: Path) -> list[Record]:
 def _read_summary(path: Path) -> Summary | None:
     if not path.exists():
         return None
-    text = path.read_bytes().removeprefix(codecs.BOM_UTF8)
-    try:
-        version = msgspec.json.decode(text, type=_Versioned).version
-        if version <= VERSION:
-            return msgspec.json.decode(text, type=Summary)
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise InputError(f"{path} is damaged ({error}). Delete it to use the rows alone.") from None
-    raise InputError(f"{path} has version {version}; this warmturn reads {VERSION}. Upgrade it.")
+    remedy = "Delete it to use the rows alone."
+    return decode_versioned(path.read_bytes(), Summary, VERSION, path, remedy)

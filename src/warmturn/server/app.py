@@ -4,6 +4,7 @@ import asyncio
 import logging
 import re
 import secrets
+import socket
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
@@ -17,7 +18,7 @@ from warmturn.server import body
 from warmturn.server.errors import ApiError
 from warmturn.server.exchange import Exchange, Route
 from warmturn.server.guards import Guards
-from warmturn.server.logs import log, log_fault
+from warmturn.server.logs import log, log_fault, logger
 from warmturn.server.marks import MarkedWriter
 from warmturn.server.options import MAX_LABEL_LENGTH, TICKET_HEADER, ServerOptions
 from warmturn.server.protocols import (
@@ -71,6 +72,19 @@ class App:
             *capture.ROUTES,
             *sleep.ROUTES,
         ]
+
+    async def start(self, listener: socket.socket) -> web.AppRunner:
+        """Answers on the running loop, until the runner is cleaned up."""
+        runner = web.AppRunner(
+            self.build(),
+            handler_cancellation=True,
+            access_log=None,
+            logger=logger,
+            shutdown_timeout=0.25,
+        )
+        await runner.setup()
+        await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()
+        return runner
 
     def build(self) -> web.Application:
         app = web.Application(client_max_size=self.options.max_body_mb * 1024**2)

@@ -122,7 +122,7 @@ class Exchange:
 
     @property
     def images(self) -> Images:
-        asked = self.http.headers.get("x-warmturn-images") == "placeholder"
+        asked = self.http.headers.get(options.IMAGES_HEADER) == "placeholder"
         return "placeholder" if asked else self.options.images
 
     async def read(self, kind: type[T]) -> T:

@@ -1,7 +1,9 @@
 """The socket that a server listens on."""
 
 import errno
+import resource
 import socket
+from contextlib import suppress
 
 from warmturn.errors import ConfigError
 
@@ -14,7 +16,8 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int | None) -> socket.socket:
+    port = DEFAULT_PORT if port is None else port
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
@@ -28,3 +31,11 @@ def listen(host: str, port: int) -> socket.socket:
         else:
             message = f"{host!r} is not an address of this machine: choose another --host."
         raise ConfigError(message) from None
+
+
+def raise_file_limit() -> None:
+    """Each connection is a file, and the usual limit of 1,024 is below a full queue."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 65_536 if hard == resource.RLIM_INFINITY else min(65_536, hard)
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

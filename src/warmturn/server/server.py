@@ -1,14 +1,11 @@
 """A server's life: bind the port, answer the probes while the model loads, serve, drain."""
 
 import asyncio
-import socket
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
-
-from aiohttp import web
 
 from warmturn.api.async_llm import AsyncLLM
 from warmturn.api.kv import Loaded
@@ -16,8 +13,8 @@ from warmturn.server import warm_state
 from warmturn.server.app import App
 from warmturn.server.errors import unavailable
 from warmturn.server.guards import is_loopback
-from warmturn.server.listener import DEFAULT_PORT, listen, url_of
-from warmturn.server.logs import log, logger
+from warmturn.server.listener import listen, url_of
+from warmturn.server.logs import log
 from warmturn.server.options import ServerOptions
 from warmturn.server.service import Service
 from warmturn.workload.recorder import TraceRecorder
@@ -32,7 +29,7 @@ class Server:
 
     def __init__(self, options: ServerOptions) -> None:
         self.options = options
-        listener = listen(options.host, DEFAULT_PORT if options.port is None else options.port)
+        listener = listen(options.host, options.port)
         try:
             self._recorder = TraceRecorder(options.record_trace) if options.record_trace else None
         except BaseException:
@@ -46,7 +43,7 @@ class Server:
             target=self._loop.run_forever, name="warmturn-http", daemon=True
         )
         self._thread.start()
-        self._runner = self.run(self._start(listener))
+        self._runner = self.run(self._app.start(listener))
 
     def __enter__(self) -> "Server":
         return self
@@ -117,18 +114,6 @@ class Server:
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Runs it on the server's loop, and waits."""
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
-
-    async def _start(self, listener: socket.socket) -> web.AppRunner:
-        runner = web.AppRunner(
-            self._app.build(),
-            handler_cancellation=True,
-            access_log=None,
-            logger=logger,
-            shutdown_timeout=0.25,
-        )
-        await runner.setup()
-        await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()
-        return runner
 
     async def _drain(self, service: Service) -> None:
         service.draining = True

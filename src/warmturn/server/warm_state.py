@@ -14,6 +14,7 @@ from warmturn.errors import InputError, WarmturnError
 from warmturn.kv.records import Count
 from warmturn.server.service import Service
 from warmturn.server.sessions import Session, Turn
+from warmturn.versioned import decode_versioned
 
 CACHE_FILE = "cache.kv"
 SESSIONS_FILE = "sessions.json"
@@ -38,11 +39,8 @@ class _Session(Struct):
     latest: str | None
 
 
-class _Versioned(Struct):
+class _Sessions(Struct):
     version: int
-
-
-class _Sessions(_Versioned):
     sessions: list[_Session]
 
 
@@ -102,15 +100,11 @@ def _write(path: Path, content: bytes) -> None:
 
 
 def _read(path: Path, now: float) -> list[Session]:
+    remedy = "Write it again."
     try:
-        content = path.read_bytes()
-        if (version := msgspec.json.decode(content, type=_Versioned).version) <= VERSION:
-            return [_live(s, now) for s in msgspec.json.decode(content, type=_Sessions).sessions]
+        stored = decode_versioned(path.read_bytes(), _Sessions, VERSION, path, remedy)
+        return [_live(session, now) for session in stored.sessions]
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except (ValueError, LookupError, OverflowError, RecursionError) as error:
-        raise InputError(f"{path} is damaged ({error}). Write it again.") from None
-    raise InputError(
-        f"{path} is of version {version}, and this warmturn reads up to version {VERSION}. "
-        "Upgrade warmturn."
-    )
+    except (LookupError, OverflowError) as error:
+        raise InputError(f"{path} is damaged ({error}). {remedy}") from None

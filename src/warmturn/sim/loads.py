@@ -5,6 +5,7 @@ import random
 from dataclasses import dataclass
 
 from warmturn.errors import InputError
+from warmturn.flags import check_range
 from warmturn.workload.driver import Pacing
 from warmturn.workload.synth import MAX_REQUESTS
 from warmturn.workload.trace import MAX_LENGTH, MAX_SECONDS, Trace, TraceRequest
@@ -22,14 +23,9 @@ class ClosedLoop:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        limits = {"input_len": MAX_LENGTH, "output_len": MAX_LENGTH}
-        for name, most in (
-            limits | {"concurrency": MAX_REQUESTS, "requests": MAX_REQUESTS}
-        ).items():
-            if not 1 <= (value := getattr(self, name)) <= most:
-                raise InputError(f"--{name.replace('_', '-')} is {value}. Use 1 to {most:,}.")
-        if not 0 <= self.length_ratio <= 1:
-            raise InputError(f"--length-ratio is {self.length_ratio}. Use 0 to 1.")
+        check_range(1, MAX_LENGTH, input_len=self.input_len, output_len=self.output_len)
+        check_range(1, MAX_REQUESTS, concurrency=self.concurrency, requests=self.requests)
+        check_range(0, 1, length_ratio=self.length_ratio)
 
     @property
     def pacing(self) -> Pacing:

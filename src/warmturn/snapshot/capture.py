@@ -13,6 +13,7 @@ import msgspec
 from warmturn.errors import InputError, WarmturnError
 from warmturn.kv.orders import PASS_HEADER
 from warmturn.kv.secret import SECRET_VARIABLE, cluster_pass
+from warmturn.server.addresses import root_url
 from warmturn.server.warm_state import CACHE_FILE, SESSIONS_FILE
 
 TIMEOUT_S = 120
@@ -53,17 +54,10 @@ def download(url: str, folder: Path) -> None:
 def _get(url: str, route: str) -> Iterator[http.client.HTTPResponse]:
     """No proxy or redirect is followed: the pass goes only where the user said."""
     kinds = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
+    parts = urlsplit(root_url(url, "an address for --from"))
     try:
-        parts = urlsplit(url if "://" in url else f"http://{url}")
-        connection = kinds[parts.scheme](parts.netloc, timeout=TIMEOUT_S)
-    except (KeyError, ValueError, http.client.InvalidURL):
-        raise InputError(
-            f"--from takes an address such as http://127.0.0.1:8000, not {url!r}."
-        ) from None
-    try:
-        with closing(connection):
-            path = parts.path.rstrip("/").removesuffix("/v1") + route
-            connection.request("GET", path, headers={PASS_HEADER: cluster_pass()})
+        with closing(kinds[parts.scheme](parts.netloc, timeout=TIMEOUT_S)) as connection:
+            connection.request("GET", parts.path + route, headers={PASS_HEADER: cluster_pass()})
             response = connection.getresponse()
             if response.status != 200:
                 remedy = _REMEDIES.get(response.status, "Give the address of a warmturn serve.")

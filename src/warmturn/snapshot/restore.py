@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from warmturn.server.listener import DEFAULT_PORT, listen
+from warmturn.server.listener import listen
 from warmturn.server.options import ServerOptions
 from warmturn.snapshot import identity, inventory, launch, oracle
 from warmturn.snapshot.child import WORKER, Child
@@ -54,8 +54,7 @@ def restore(
     with Transaction() as transaction:
         step = transaction.step
         with step("preflight"):
-            port = DEFAULT_PORT if asked.server.port is None else asked.server.port
-            listen(asked.server.host, port).close()
+            listen(asked.server.host, asked.server.port).close()
         with step("manifest"):
             snapshot = read_snapshot(asked.path, asked.pin)
             manifest, tree = snapshot.manifest, snapshot.manifest.tree

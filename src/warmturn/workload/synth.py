@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from itertools import count
 
 from warmturn.errors import InputError
+from warmturn.flags import check_range
 from warmturn.workload.trace import MAX_LENGTH, TraceRequest, pack_ids
 
 MAX_REQUESTS = 10_000_000
@@ -43,10 +44,8 @@ class AgentLoad:
     def __post_init__(self) -> None:
         lowest = {"system_length": 0, "think_time": 0, "session_rate": 1e-6}
         for name, value in asdict(self).items():
-            low = lowest.get(name, 1)
-            if name != "seed" and value is not None and not low <= value <= MAX_LENGTH:
-                flag = "--" + name.replace("_", "-")
-                raise InputError(f"{flag} is {value}. Use {low} to {MAX_LENGTH:,}.")
+            if name != "seed":
+                check_range(lowest.get(name, 1), MAX_LENGTH, **{name: value})
         if self.sessions * self.turns > MAX_REQUESTS:
             raise InputError(f"--sessions times --turns is over {MAX_REQUESTS:,}. Lower one.")
         if self.longest <= self.system_length:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from warmturn.errors import ConfigError
+from warmturn.flags import flag
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +34,6 @@ class UpOptions:
     def __post_init__(self) -> None:
         for name in ("restart_after", "start_timeout", "stop_timeout"):
             if not 0 < (value := getattr(self, name)) < math.inf:
-                raise ConfigError(f"--{name.replace('_', '-')} must be above 0, but is {value}.")
+                raise ConfigError(f"{flag(name)} must be above 0, but is {value}.")
         if self.ray is not None and not self.ray.strip():
             raise ConfigError("--ray is empty. Give it HOST:PORT of the head, or auto.")

@@ -1,12 +1,12 @@
 """What the stored cost models have in common."""
 
-import codecs
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
 from warmturn.errors import InputError
+from warmturn.versioned import decode_versioned
 
 MAX_FILE_BYTES = 2**24
 
@@ -21,26 +21,20 @@ class Accuracy(msgspec.Struct, frozen=True):
     throughput: tuple[float, float]
 
 
-class _Versioned(msgspec.Struct):
-    version: int
+EXACT = Accuracy((1, 1), (1, 1), (1, 1))
+"""Stands in until a fit has found the errors."""
 
 
 def read_versioned(path: Path, kind: type[_T], newest: int, command: str) -> _T:
     remedy = f"Name a file that `{command}` wrote."
     try:
         with path.open("rb") as file:
-            text = file.read(MAX_FILE_BYTES + 1).removeprefix(codecs.BOM_UTF8)
+            text = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. {remedy}") from None
     if len(text) > MAX_FILE_BYTES:
         raise InputError(f"{path} is over {MAX_FILE_BYTES:,} bytes. {remedy}")
-    try:
-        version = msgspec.json.decode(text, type=_Versioned).version
-        if version <= newest:
-            return msgspec.json.decode(text, type=kind)
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise InputError(f"{path} cannot be used ({error}). {remedy}") from None
-    raise InputError(f"{path} has version {version}; this warmturn reads {newest}. Upgrade it.")
+    return decode_versioned(text, kind, newest, path, remedy)
 
 
 def write_stored(value: msgspec.Struct, path: Path) -> None:

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from warmturn.sim.costs.parameters import Coverage, Parameters, traits
-from warmturn.sim.costs.stored import Accuracy
+from warmturn.sim.costs.stored import EXACT, Accuracy
 from warmturn.sim.costs.work import Real
 from warmturn.sim.fitting.measurements import Benchmark, Log
 from warmturn.sim.fitting.predict import Colocated, Disaggregated
@@ -22,7 +22,6 @@ SAMPLE_CONCURRENCY = 64
 _ROUNDS = 5
 _LOG_SIMULATIONS = 2
 _LOG_FREEDOM = 2.0
-_UNKNOWN = Accuracy((1, 1), (1, 1), (1, 1))
 
 
 class Errors(msgspec.Struct):
@@ -132,7 +131,7 @@ class _Fitter:
     def without(self, model: str | None) -> tuple[Parameters, Real]:
         """Starts from the priors, so nothing of the model left out has any bearing."""
         unknowns, logs = self._unknowns, [log for log in self._logs if log.model != model]
-        accuracy = dict.fromkeys(("colocated", "disaggregated"), _UNKNOWN)
+        accuracy = dict.fromkeys(("colocated", "disaggregated"), EXACT)
         parameters = Parameters(base={}, factors={}, coverage=self._coverage, accuracy=accuracy)
         values = solve(unknowns, self._parts, model, np.zeros(len(unknowns.keys)), _ROUNDS)
         unknowns.write(values, parameters)

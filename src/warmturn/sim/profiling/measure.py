@@ -10,14 +10,16 @@ from typing import Any
 from warmturn.cluster.adapters import Link, identify, link
 from warmturn.cluster.adapters.link import NotReady, count, part
 from warmturn.errors import InputError, WarmturnError
+from warmturn.flags import flag
 from warmturn.replay import run
 from warmturn.replay.bare import BareWorkers
-from warmturn.replay.options import ReplayOptions, base_url
+from warmturn.replay.options import ReplayOptions
 from warmturn.replay.target import CALL_TIMEOUT_S, connect, discover
 from warmturn.results.records import Record
 from warmturn.routing import RoutingSettings
+from warmturn.server.addresses import root_url
 from warmturn.sim.costs.measured import Profile
-from warmturn.sim.costs.stored import Accuracy
+from warmturn.sim.costs.stored import EXACT
 from warmturn.sim.profiling import calibrate, probes
 from warmturn.workload.trace import Trace
 
@@ -88,7 +90,7 @@ class Profiler:
             about = await target.ask("/server_info") or await target.ask("/props")
         try:
             async with link.connect(CALL_TIMEOUT_S) as http:
-                adapter = await identify(Link(http, base_url(url), self.api_key, CALL_TIMEOUT_S))
+                adapter = await identify(Link(http, root_url(url), self.api_key, CALL_TIMEOUT_S))
         except NotReady as error:
             raise WarmturnError(f"{url} cannot be profiled: {error}.") from None
         inner = part(about, "internal_states", 0, "effective_max_running_requests_per_dp")
@@ -98,9 +100,9 @@ class Profiler:
         for name, keys in _LIMITS.items():
             limits[name] = given.get(name) or count(*map(about.get, keys))
             if not limits[name]:
-                limits[name], flag = _ASSUMED[name], "--" + name.replace("_", "-")
+                assumed = limits[name] = _ASSUMED[name]
                 self.warn(
-                    f"The server hides its {name}: {limits[name]:,} is assumed. {flag} sets it."
+                    f"The server hides its {name}: {assumed:,} is assumed. {flag(name)} sets it."
                 )
         own = adapter.engine == "warmturn"
         return Profile(
@@ -113,7 +115,7 @@ class Profiler:
             prompt_token_s=0,
             longest_context=1,
             largest_batch=1,
-            accuracy=Accuracy((1, 1), (1, 1), (1, 1)),
+            accuracy=EXACT,
             **limits,
         )
 

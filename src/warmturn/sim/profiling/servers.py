@@ -6,7 +6,6 @@ import sys
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import asdict
 
 import aiohttp
 
@@ -25,13 +24,10 @@ async def serving(model: str, options: EngineOptions, key: str) -> AsyncIterator
     """In a process of its own, so that it shares nothing with the client that times it."""
     with listen("127.0.0.1", 0) as probe:
         url, port = url_of(probe), probe.getsockname()[1]
-    given = {
-        key: value for key, value in asdict(options).items() if value != getattr(EngineOptions, key)
-    }
-    words = ["serve", *as_flags({"model": model, "host": "127.0.0.1", "port": port} | given)]
+    flags = as_flags({"model": model, "host": "127.0.0.1", "port": port} | options.given())
     with tempfile.TemporaryFile() as log:
         process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-m", "warmturn", *words),
+            *(sys.executable, "-P", "-m", "warmturn", "serve", *flags),
             stdin=asyncio.subprocess.DEVNULL,
             stdout=log,
             stderr=log,

@@ -1,46 +1,28 @@
-"""What the commands that run a model have in common: engine flags and progress on stderr."""
+"""The flags of the commands that run a model, and the display of its start."""
 
-import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Group, Parameter
-from rich.console import Console
 from rich.progress import (
-    BarColumn,
     DownloadColumn,
-    MofNCompleteColumn,
     Progress,
-    ProgressColumn,
     TaskID,
-    TimeRemainingColumn,
 )
 
+from warmturn.cli.console import progress_bars, stderr
 from warmturn.engine.observer import LoadObserver
-from warmturn.engine.options import DEFAULT_MODEL, EngineOptions
+from warmturn.engine.options import EngineOptions
 
 if TYPE_CHECKING:
-    from warmturn.api.stream import Stream
-    from warmturn.engine.messages import Delta
-
-__all__ = [
-    "DEFAULT_ENGINE",
-    "DEFAULT_MODEL",
-    "EngineFlags",
-    "first_delta",
-    "loading",
-    "progress_bars",
-    "stderr",
-]
+    pass
 
 EngineFlags = Annotated[
     EngineOptions, Parameter(name="*", group=Group("Engine options"), consume_multiple=True)
 ]
 DEFAULT_ENGINE = EngineOptions()
-
-stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 class _LoadDisplay(LoadObserver):
@@ -75,27 +57,3 @@ def loading(options: EngineOptions) -> Iterator[dict[str, Any]]:
     """Shows a model's start. Yields the keywords for `LLM` or `AsyncLLM`."""
     with progress_bars(DownloadColumn()) as bars:
         yield {**asdict(options), "observer": _LoadDisplay(bars)}
-
-
-async def first_delta(stream: "Stream") -> "Delta":
-    """Waits for it, showing how far the prompt has come if that takes more than a second."""
-    with suppress(TimeoutError):
-        return await asyncio.wait_for(anext(stream), 1)
-    if not stderr.is_terminal:
-        stderr.print(f"Reading a prompt of {stream.prompt_tokens:,} tokens")
-    with progress_bars(MofNCompleteColumn()) as bars:
-        task = bars.add_task("Reading the prompt", total=stream.prompt_tokens)
-        while True:
-            bars.update(task, completed=stream.computed_tokens)
-            with suppress(TimeoutError):
-                return await asyncio.wait_for(anext(stream), 0.2)
-
-
-def progress_bars(amount: ProgressColumn) -> Progress:
-    return Progress(
-        *("{task.description}", BarColumn(), amount, TimeRemainingColumn()),
-        console=stderr,
-        transient=True,
-        disable=not stderr.is_terminal,
-        redirect_stdout=False,
-    )

@@ -7,8 +7,9 @@ from typing import Annotated
 
 from cyclopts import Group, Parameter
 
-from warmturn.cli.runs import load_trace
+from warmturn.cli.trace_flags import load_trace
 from warmturn.errors import InputError
+from warmturn.flags import check_range
 from warmturn.sim.loads import ROUNDS, ClosedLoop
 from warmturn.workload.driver import Pacing
 from warmturn.workload.readers import ReadOptions
@@ -82,6 +83,4 @@ NO_WORKLOAD = Workload()
 
 
 def check_positive(**values: float | None) -> None:
-    for name, value in values.items():
-        if value is not None and not 1e-9 <= value <= 1e9:
-            raise InputError(f"--{name.replace('_', '-')} is {value}. Use over 0, up to 1e9.")
+    check_range(1e-9, 1e9, **values)

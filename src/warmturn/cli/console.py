@@ -1,0 +1,41 @@
+"""What commands show: progress and warnings on stderr, and results on stdout."""
+
+import json
+from collections.abc import Mapping, Sequence
+
+import msgspec
+from rich.console import Console
+from rich.progress import BarColumn, Progress, ProgressColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def warn(message: str) -> None:
+    stderr.print(f"warning: {message}", style="yellow")
+
+
+def progress_bars(amount: ProgressColumn) -> Progress:
+    return Progress(
+        *("{task.description}", BarColumn(), amount, TimeRemainingColumn()),
+        console=stderr,
+        transient=True,
+        disable=not stderr.is_terminal,
+        redirect_stdout=False,
+    )
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(msgspec.to_builtins(value)))
+
+
+def print_table(columns: Sequence[str], rows: Mapping[str, Sequence[str]]) -> None:
+    """Never cuts a figure to fit the terminal."""
+    table = Table(box=None, pad_edge=False, show_header=any(columns))
+    table.add_column()
+    for column in columns:
+        table.add_column(Text(column), justify="right")
+    for label, cells in rows.items():
+        table.add_row(*map(Text, [label, *cells]))
+    Console(highlight=False, width=10_000).print(table)
