@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 # Python files are used in place. A change to any of these needs a new build.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: run test test-gpu bench-gpu lint format
+.PHONY: run test test-gpu bench bench-gpu lint format
 
 run: $(VENV)/installed
 	$(BIN)/warmturn serve $(MODEL) $(ARGS)
@@ -24,10 +24,7 @@ bench-gpu: $(VENV)/installed-dev
 
 bench: $(VENV)/installed
 	$(if $(LLAMA_DIR),,$(error Set LLAMA_DIR to a build of llama.cpp: see docs/benchmarks.md))
-	$(BIN)/python benchmarks/speed.py $(LLAMA_DIR) --repeats 2
-	$(BIN)/python benchmarks/headline.py $(LLAMA_DIR) --precision int8 --only warmturn llama-server
-	$(BIN)/python benchmarks/overhead.py HuggingFaceTB/SmolLM2-360M-Instruct
-	$(BIN)/python benchmarks/accuracy.py $(LLAMA_DIR)
+	$(BIN)/python benchmarks/page.py $(LLAMA_DIR) $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -7,6 +7,8 @@ speculates. Without its prefix cache, warmturn shows what its kernels do alone.
 """
 
 import argparse
+import math
+import statistics
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,6 +26,7 @@ from servers import (
 )
 
 from warmturn.engine.machine import available_threads
+from warmturn.results.files import read_run
 from warmturn.results.table import percent, seconds
 
 # Layers x KV heads x head size, twice (K and V), at 2 bytes.
@@ -61,15 +64,15 @@ class Tuning(NamedTuple):
         ]
 
 
-# The first is the default. Its hits are a point short of the ideal, and appending to a long
-# context, which is most of this trace's work, is faster with flash attention.
+# The first two always run: few slots with a prompt cache, and a slot for every session. Appending
+# to a long context, which is most of this trace's work, is faster with flash attention.
 TUNINGS = [
     Tuning(2),
+    Tuning(13, unified=True),
     Tuning(2, flash="off"),
     Tuning(2, similarity=0.9),
     Tuning(1),
     Tuning(4),
-    Tuning(13, unified=True),
 ]
 
 
@@ -83,32 +86,58 @@ def commands(size: str, precision: str, args: argparse.Namespace) -> Iterator[tu
         peer = Peer(args.llama_dir)
         theirs = [peer.tool("llama-server"), "--model", peer.gguf(size, precision)]
         theirs += ["--host", "127.0.0.1", "--threads", args.threads]
-        for tuning in TUNINGS if args.tune else TUNINGS[:1]:
-            name = f"llama-server {tuning}" if args.tune else "llama-server"
-            yield name, [*theirs, *tuning.flags(KV_BYTES_PER_TOKEN[size])]
+        for tuning in TUNINGS if args.tune else TUNINGS[:2]:
+            yield f"llama-server {tuning}", [*theirs, *tuning.flags(KV_BYTES_PER_TOKEN[size])]
     if "no-cache" in args.only:
         yield "warmturn, prefix cache off", [*ours, "--no-enable-prefix-caching"]
 
 
-def measure(name: str, command: list, output: Path, limit: int | None) -> dict[str, str]:
+class Result(NamedTuple):
+    name: str
+    summary: dict
+    later_ttft_s: float  # The median over all turns but each session's first.
+
+    def cells(self) -> dict[str, str]:
+        summary = self.summary
+        computed = round(summary["input_tokens"] * (1 - summary["cache_hit_rate"]))
+        ideal = percent(summary["trace"]["ideal_cache_hit_rate"])
+        return {
+            "Server": self.name,
+            "Time": seconds(summary["duration_s"]),
+            "Prompt tokens computed": f"{computed:,}",
+            f"Hit rate (ideal {ideal})": percent(summary["cache_hit_rate"]),
+            "TTFT p50, later turns": seconds(self.later_ttft_s),
+            "TTFT p90": seconds(summary["ttft_s"]["p90"]),
+            "TPOT p50": seconds(summary["tpot_s"]["p50"]),
+            "Turn p50": seconds(summary["latency_s"]["p50"]),
+        }
+
+
+def measure(name: str, command: list, output: Path, limit: int | None) -> Result:
     flags = ["--no-pace", "--salt", "headline", *(["--request-limit", limit] if limit else [])]
     flags += ["--request-timeout", PATIENCE_S, "--stream-idle-timeout", PATIENCE_S]
     with serving(*command) as server:
         # One short request first, so that no server is timed while it touches its weights.
         replay("example", server.url, output, "--request-limit", 1)
         summary = replay(AGENT_TRACE, server.url, output, *flags)
-    computed = round(summary["input_tokens"] * (1 - summary["cache_hit_rate"]))
-    return {
-        "Server": name,
-        "Time": seconds(summary["duration_s"]),
-        "Prompt tokens computed": f"{computed:,}",
-        "Cache hit rate": percent(summary["cache_hit_rate"]),
-        "Ideal": percent(summary["trace"]["ideal_cache_hit_rate"]),
-        "TTFT p50": seconds(summary["ttft_s"]["p50"]),
-        "TTFT p90": seconds(summary["ttft_s"]["p90"]),
-        "TPOT p50": seconds(summary["tpot_s"]["p50"]),
-        "Turn p50": seconds(summary["latency_s"]["p50"]),
-    }
+    sessions, later = set(), []
+    for record in sorted(read_run(output, name).records, key=lambda each: each.arrival_s):
+        if record.session_id in sessions and record.ttft_s:
+            later.append(record.ttft_s)
+        sessions.add(record.session_id)
+    return Result(name, summary, statistics.median(later or [math.nan]))
+
+
+def print_ratios(results: list[Result]) -> None:
+    """Against whichever of llama-server's settings did better in each respect."""
+    ours = [each for each in results if each.name == "warmturn"]
+    if ours and (theirs := [each for each in results if each.name.startswith("llama-server")]):
+        turns = min(each.summary["duration_s"] for each in theirs) / ours[0].summary["duration_s"]
+        wait = min(each.later_ttft_s for each in theirs) / ours[0].later_ttft_s
+        print(
+            f"\nAgainst llama-server's best in each: **{turns:.1f} times** the turns a second, and "
+            f"a **{wait:.1f} times** lower median TTFT on later turns. Both goals are 5."
+        )
 
 
 def main() -> None:
@@ -126,13 +155,14 @@ def main() -> None:
             for precision in args.precision:
                 folder = (args.runs or Path(scratch)) / f"{size}-{precision}"
                 folder.mkdir(parents=True, exist_ok=True)
-                rows = [
+                results = [
                     measure(name, command, folder / f"{name}.jsonl", args.request_limit)
                     for name, command in commands(size, precision, args)
                 ]
                 part = f", first {args.request_limit} requests" if args.request_limit else ""
                 print(f"\nSmolLM2-{size}, {precision}, {args.threads} threads{part}\n")
-                print_markdown(rows)
+                print_markdown([each.cells() for each in results])
+                print_ratios(results)
 
 
 if __name__ == "__main__":

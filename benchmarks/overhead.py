@@ -48,12 +48,12 @@ def outside(llm, streams, steps, fields):
 def main(model="HuggingFaceTB/SmolLM2-135M-Instruct"):
     for name in ("forward", "logits", "copy_block"):
         setattr(NativeBackend, name, timed(getattr(NativeBackend, name)))
-    print(f"{'':22}{'µs a call':>10}{'µs a step':>11}{'share':>8}")
+    print("| Decoding | µs a call | µs a step | Share of the time |\n|---|--:|--:|--:|")
     with LLM(model, quantization="int8", enable_prefix_caching=False) as llm:
         for name, (streams, fields) in CASES.items():
             call = statistics.median(outside(llm, streams, 1, fields)[0] for _ in range(9))
             spent, total = sorted(outside(llm, streams, STEPS + 1, fields) for _ in range(3))[1]
-            print(f"{name:22}{call:10.0f}{(spent - call) / STEPS:11.0f}{spent / total:8.1%}")
+            print(f"| {name} | {call:,.0f} | {(spent - call) / STEPS:,.0f} | {spent / total:.1%} |")
 
 
 if __name__ == "__main__":

@@ -18,6 +18,8 @@ from warmturn.bench.rows import ROWS, Row
 from warmturn.checkpoints import open_checkpoint
 from warmturn.engine.machine import available_threads
 
+GOALS = {"prefill": 3.5, "decode": 1.4, "batch": 3.5, "append": 5.0, "deep_decode": 2.5}
+
 
 def ours(model: str, flags: list[str], rows: list[Row], args: argparse.Namespace) -> dict:
     command = [sys.executable, "-m", "warmturn", "bench", model, "--json", *flags]
@@ -46,6 +48,7 @@ def theirs(
     for row in rows:
         if row.streams > 1:
             flags = ["-c", row.streams * 256, "-npp", row.depth, "-ntg", row.output]
+            flags += ["-pps"]  # The untimed prompt is computed once, and copied to each stream.
             flags += ["-npl", ",".join([str(row.streams)] * args.repeats)]
             log = peer.run("llama-batched-bench", *common, *flags, "--output-format", "jsonl")
             runs = [json.loads(line) for line in log.splitlines() if line.startswith("{")]
@@ -59,14 +62,14 @@ def compare(peer: Peer, size: str, rows: list[Row], args: argparse.Namespace) ->
     for precision in args.precision:
         gguf = peer.gguf(size, precision)
         source = (model_name(size), [f"--quantization={PRECISIONS[precision].quantization}"])
-        for flash in ["on", "off"] * args.rounds:
-            print(f"{size} {precision}, flash attention {flash}", file=sys.stderr)
+        for _ in range(args.rounds):
+            flash = theirs(peer, gguf, "on", rows, args)
             result = ours(*((str(gguf), []) if args.same_file else source), rows, args)
-            speeds = theirs(peer, gguf, flash, rows, args)
-            print(" ", result["tokens_per_s"], speeds, file=sys.stderr)
+            plain, speeds = theirs(peer, gguf, "off", rows, args), result["tokens_per_s"]
+            print(size, precision, f"{flash=} ours={speeds} {plain=}", file=sys.stderr)
             for name, speed in speeds.items():
-                other[name, precision] = max(other[name, precision], speed)
-                mine[name, precision] = max(mine[name, precision], result["tokens_per_s"][name])
+                other[name, precision] = max(other[name, precision], flash[name], plain[name])
+                mine[name, precision] = max(mine[name, precision], speed)
             weight_bytes[precision] = result["weight_bytes"]
             beyond = result["peak_memory_bytes"] - result["weight_bytes"] - result["kv_bytes"]
             extra[precision] = max(extra[precision], beyond / 1e6)
@@ -74,8 +77,10 @@ def compare(peer: Peer, size: str, rows: list[Row], args: argparse.Namespace) ->
     limits, config = Limits.measure(args.threads), open_checkpoint(model_name(size)).config
     print(f"\n{args.threads} threads of {result['processor']}, {result['numerics']['isa']}.")
     print(f"Its limits: {limits}.\n")
-    print(f"| SmolLM2-{size} |", " | ".join(args.precision), "| ratio | share of the limit |")
-    print("|---|" + "--:|" * (len(args.precision) + 1) + "---|")
+    print(
+        f"| SmolLM2-{size} |", " | ".join(args.precision), "| ratio | goal | share of the limit |"
+    )
+    print("|---|" + "--:|" * (len(args.precision) + 2) + "---|")
     for row in rows:
         pairs = [(mine[row.name, each], other[row.name, each]) for each in args.precision]
         cells = [f"{a:,.{1 if a < 100 else 0}f} / {b:,.{1 if b < 100 else 0}f}" for a, b in pairs]
@@ -85,9 +90,13 @@ def compare(peer: Peer, size: str, rows: list[Row], args: argparse.Namespace) ->
             f"{mine[row.name, each] / most:.0%}" for each, (most, _) in bounds.items()
         )
         kinds = ", ".join(dict.fromkeys(kind for _, kind in bounds.values()))
-        print(f"| {row.title} |", " | ".join(cells), f"| **{ratio:.2f}** | {shares} of {kinds} |")
+        print(
+            f"| {row.title} |",
+            " | ".join(cells),
+            f"| **{ratio:.2f}** | {GOALS[row.name]} | {shares} of {kinds} |",
+        )
     cells = [f"{extra[precision]:.0f}" for precision in args.precision]
-    print("| our peak memory beyond weights and KV, MB |", " | ".join(cells), "| | |", flush=True)
+    print("| our peak memory beyond weights and KV, MB |", " | ".join(cells), "| | | |", flush=True)
 
 
 def main() -> None:
@@ -97,7 +106,7 @@ def main() -> None:
     parser.add_argument("--row", nargs="+", choices=names, default=names)
     parser.add_argument("--threads", type=int, default=available_threads())
     parser.add_argument("--repeats", type=int, default=3, help="runs of a row in each turn")
-    parser.add_argument("--rounds", type=int, default=1, help="each is two turns for both sides")
+    parser.add_argument("--rounds", type=int, default=1, help="each is llama.cpp, ours, llama.cpp")
     parser.add_argument("--same-file", action="store_true", help="warmturn reads the GGUF file too")
     args = parser.parse_args()
     for size in args.size:

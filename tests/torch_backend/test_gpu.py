@@ -4,15 +4,24 @@ import numpy as np
 import pytest
 
 from tests.engine.support import greedy, tokens, write_adapter
-from tests.models.support import TOLERANCE, distance, load_model, random_tokens, run
+from tests.models.support import (
+    TOLERANCE,
+    distance,
+    divergence,
+    load_model,
+    logits_of,
+    random_tokens,
+    run,
+)
 from tests.speculation.support import few_tokens, with_mtp
-from tests.tiny import RECIPES, tiny_model
+from tests.tiny import RECIPES, reference_model, tiny_model
 from tests.torch_backend.support import GPUS, assert_same_answers, mixed_requests
 from warmturn.backends.torch import cache, graphs
 from warmturn.backends.torch.startup import GRAPH_BYTES, cache_bytes
 from warmturn.errors import ConfigError
 
 SMALL = {"max_num_seqs": 6, "max_num_batched_tokens": 160}
+BF16 = {"dtype": "bfloat16"}
 ENGINE = {"backend": "torch", "kv_cache_tokens": 1024, **SMALL}
 
 
@@ -32,6 +41,16 @@ def test_every_kind_of_step_gives_the_logits_of_the_native_backend(family, gpu):
     chunks = (135, 1, 1, 1, 1, 1, 3, 2, 30, 1, 1)  # Eager, replayed whole, and in pieces.
     found = run("torch", model, sequences, chunks, **gpu, **SMALL)
     assert max(map(distance, found, run("native", model, sequences))) < TOLERANCE
+
+
+@pytest.mark.skipif(not GPUS, reason="each width of head has kernels of its own on a GPU")
+@pytest.mark.parametrize("head_dim", [64, 128, 256, 512])
+def test_the_heads_of_real_models_in_half_precision(head_dim, gpu):
+    folder, chunks = tiny_model(head_dim=head_dim), (135, 1, 1, 3, 150, 30, 1, 1)
+    sequences = [random_tokens(length, length) for length in (700, 300)]
+    found = run("torch", load_model(folder), sequences, chunks, **gpu | BF16, **SMALL)
+    for logits, ids in zip(found, sequences, strict=True):
+        assert 0 < divergence(logits, logits_of(reference_model(folder), ids)) < 0.002
 
 
 @pytest.mark.parametrize(
