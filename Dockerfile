@@ -1,5 +1,4 @@
-# docker build -t warmturn .
-# docker run -p 127.0.0.1:8000:8000 -v warmturn:/data warmturn serve --host 0.0.0.0
+# docs/deploying.md says how to build and run this image.
 FROM python:3.12-bookworm AS build
 COPY . /source
 RUN python -m venv /opt/warmturn && /opt/warmturn/bin/pip install --no-cache-dir /source
@@ -7,7 +6,7 @@ RUN python -m venv /opt/warmturn && /opt/warmturn/bin/pip install --no-cache-dir
 FROM python:3.12-slim-bookworm
 COPY --from=build /opt/warmturn /opt/warmturn
 RUN useradd --uid 1000 --create-home --home-dir /data warmturn
-USER warmturn
+USER 1000
 ENV PATH=/opt/warmturn/bin:$PATH
 VOLUME /data
 EXPOSE 8000
