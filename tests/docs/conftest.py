@@ -1,0 +1,16 @@
+import pytest
+
+from tests.tiny import tiny_model
+from warmturn import checkpoints
+from warmturn.engine import machine, startup
+
+
+@pytest.fixture
+def tiny(monkeypatch, tmp_path):
+    """In an empty folder, whatever model an example names is this tiny one."""
+    model, open_checkpoint = tiny_model(aligned=True), checkpoints.open_checkpoint
+    for module in (checkpoints, startup):
+        monkeypatch.setattr(module, "open_checkpoint", lambda *_, **__: open_checkpoint(model))
+    monkeypatch.setattr(machine, "available_threads", lambda: 1)
+    monkeypatch.chdir(tmp_path)
+    return model
