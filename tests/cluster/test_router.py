@@ -312,8 +312,11 @@ def test_workers_are_found_by_dns_name(serve, route, monkeypatch):
         return [entry for each in names for entry in resolve(each, *rest, **more)]
 
     monkeypatch.setattr(socket, "getaddrinfo", lookup)
+    monkeypatch.setattr("warmturn.cluster.fleet.MAX_WORKERS", 3)  # The name, and two workers.
     router = route(f"dns+http://workers.test:{port}", sync_interval=0.02)
     assert told(chat(router, history(0, 5)))["decode_worker"] == "worker-0"
+    hosts.append("127.0.0.2")
+    until(lambda: len(router.workers("url")) == 2)
     hosts[:] = ["127.0.0.2"]
     until(
         lambda: (
@@ -382,3 +385,9 @@ def test_the_identity_of_every_worker_is_shown(serve, route):
     identity = client.ok("/identity")
     first, second = identity.pop("workers").values()
     assert identity == first and "int8" in second["lines"][0] and "int8" not in first["lines"][0]
+
+
+def test_a_later_turn_with_its_ids_in_the_wrong_field_gets_the_workers_refusal(serve, route):
+    router, session = route(serve()), {"x-session-id": "s"}
+    ids = [5, 6, 7] + router.ok("/generate", body([5, 6, 7]), session)["output_ids"]
+    assert router.ask("/generate", {"prompt": [*ids, 8]}, session).status == 400

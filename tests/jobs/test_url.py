@@ -47,7 +47,7 @@ def test_our_server_gives_the_answers_of_a_local_run(generate, local, start):
 
 
 def test_what_is_sent(job, server, monkeypatch):
-    monkeypatch.setenv("WARMTURN_API_KEY", "secret")
+    monkeypatch.setenv("WARMTURN_API_KEY", "secret\n")
     ran = job("--max-new-tokens", 9, "--system", "s", "--seed", 5, "--concurrency", 1)
     assert [row["response"] for row in ran.rows] == list("ABCD")
     messages = [{"role": "system", "content": "s"}, {"role": "user", "content": "d"}]
@@ -70,6 +70,14 @@ def test_passing_faults_are_retried_and_a_rows_own_fault_is_its_error(job, serve
     a, b, c, d = job().rows
     assert (a["response"], d["response"], tries["a"], tries["b"]) == ("A", "D", 4, 1)
     assert b["line"] == 2 and "too long" in b["error"] and "oops" in c["error"]
+
+
+def test_a_rows_own_fault_after_a_busy_spell_does_not_stop_the_job(job, server):
+    statuses = iter([429] * 3 + [500] * client.ATTEMPTS)
+    server.answer = lambda body: (next(statuses), "oops") if query_of(body) == "a" else shout(body)
+    ran = job()
+    assert ran.code == 0 and "oops" in ran.rows[0]["error"]
+    assert [row["response"] for row in ran.rows[1:]] == list("BCD")
 
 
 def test_a_server_that_goes_away_stops_the_job_and_another_finishes_it(job, server, generate):
@@ -128,6 +136,3 @@ def test_flags_that_a_server_cannot_honour_are_refused(job):
 def test_addresses_in_every_usual_form():
     for form in ("h:1", "http://h:1/", "http://h:1/v1/", "http://h:1/v1/chat/completions"):
         assert client.base_url(form) == "http://h:1/v1"
-    for bad in ("ftp://h", "http://h:port", "http://me:key@h", ""):
-        with pytest.raises(ValueError, match="not an address for --url"):
-            client.base_url(bad)

@@ -111,3 +111,9 @@ def test_bad_runs(tmp_path, capsys, name, content, message):
     (tmp_path / name).write_text(content)
     assert main(["report", run, "--output", str(tmp_path / "report.html")]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_folder_is_no_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["report", ".", "--output", "report.html"]) == 2
+    assert "Cannot read .: Is a directory" in capsys.readouterr().err

@@ -154,9 +154,8 @@ def test_launch_finds_a_running_server(command, puppet, serve):
     assert served.ask("/v1/responses", image).status == 400
     assert served.ask("/v1/responses", image, provider["http_headers"]).status == 200
 
-    seen, _ = launched(
-        command("launch", "opencode", "--url", served.url, WARMTURN_API_KEY="secret")
-    )
+    address = served.url.removeprefix("http://")
+    seen, _ = launched(command("launch", "opencode", "--url", address, "--api-key", "secret"))
     config = json.loads(seen["env"]["OPENCODE_CONFIG_CONTENT"])
     assert config["model"] == f"warmturn/{MODEL}"
     assert config["provider"]["warmturn"]["models"][MODEL]["limit"]["context"] == 2048

@@ -1,5 +1,7 @@
 """SGLang's native API: generation, sessions, admission and control."""
 
+from array import array
+
 import pytest
 
 from tests.engine.puppet import eventually
@@ -9,7 +11,7 @@ from warmturn.engine.messages import Stats
 from warmturn.server.admission import Decision, Residency, admit_direct_append
 from warmturn.server.errors import ApiError
 from warmturn.server.request import SessionParams
-from warmturn.server.sessions import Sessions
+from warmturn.server.sessions import Sessions, Turn
 
 EXACT = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
 
@@ -226,3 +228,12 @@ def test_the_thresholds_of_admission(used, preempted, required, refusal):
     stats = Stats(kv_total_tokens=1_000_000, kv_used_tokens=used, preempted=preempted)
     sessions = [Residency("s", tokens=10, resident_tokens=9, idle=False)]
     assert admit_direct_append("s", required, stats, sessions) == Decision(refusal)
+
+
+def test_a_turn_that_replaces_one_of_its_name_frees_its_tokens():
+    sessions, turn = Sessions(1, 60), Turn(array("i", range(10)), 8, 10, None, None)
+    sessions.open("", "s", False, None, 0)
+    for _ in range(3):
+        session, _ = sessions.begin("", SessionParams("s"), 0)
+        sessions.end(session, "the same rid", turn, 0)
+    assert session.stored_tokens == 10

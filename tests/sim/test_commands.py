@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import os
 
 import msgspec
 import pytest
@@ -30,7 +31,7 @@ def simulate(tmp_path, monkeypatch, capsys):
 
     def simulate(*flags, text=None):
         (tmp_path / "cluster.toml").write_text(text or toml())
-        code = main(["simulate", "cluster.toml", "--output", "run.jsonl", *flags])
+        code = main(["simulate", "cluster.toml", *flags])
         return code, *capsys.readouterr()
 
     return simulate
@@ -101,6 +102,8 @@ def test_a_time_limit_lists_the_unfinished_and_is_no_error(simulate):
         (["--trace", "example", "--input-len", "5"], None, "has its own lengths"),
         ([*FIXED, "--length-ratio", "2"], None, "--length-ratio is 2"),
         ([*FIXED, "--time-limit", "nan"], None, "--time-limit is nan"),
+        ([*FIXED, "--output", "."], None, "--output . is a folder"),
+        ([*FIXED, "--perfetto", "."], None, "--perfetto . is a folder"),
         (FIXED, toml({"hardware": "h100"}), "Did you mean h100_sxm?"),
         (FIXED, toml({"tensor_parallel_size": 3}), "does not divide"),
         (FIXED, toml({"expert_parallel_size": 2}), "has 0 experts"),
@@ -119,6 +122,20 @@ def test_bad_input_is_refused_before_anything_is_written(flags, text, words, sim
     code, _, err = simulate(*flags, text=text)
     assert code == 2 and words in err
     assert not (tmp_path / "run.jsonl").exists()
+
+
+def test_rows_that_go_to_a_device_leave_no_summary_beside_it(simulate, tmp_path):
+    (tmp_path / "sink").symlink_to(os.devnull)
+    code, out, _ = simulate(*FIXED, "--output", "sink", "--json")
+    assert (code, json.loads(out)["completed"]) == (0, 12)
+    assert not list(tmp_path.glob("sink.*"))
+
+
+def test_a_profiles_server_imports_nothing_from_the_current_folder(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "cyclopts.py").write_text("raise SystemExit(9)")
+    assert main(["profile", str(tmp_path / "absent")]) == 2
+    assert "absent" in capsys.readouterr().err.splitlines()[-1]
 
 
 def test_calibration_finds_the_times_that_were_planted():

@@ -7,7 +7,7 @@ from rich.progress import MofNCompleteColumn
 
 from warmturn.cli.console import print_json, print_table, progress_bars, stderr
 from warmturn.cli.flags import JsonFlag
-from warmturn.cli.outputs import check_output, replacing
+from warmturn.cli.outputs import check_output, replacing, report_written
 from warmturn.flags import check_range
 from warmturn.results.table import percent
 from warmturn.sim.costs.stored import write_stored
@@ -49,7 +49,7 @@ def fit(
     parameters.sources = list(credit)
     with replacing(output) as draft:
         write_stored(parameters, draft)
-    stderr.print(f"Wrote {output}.")
+    report_written(output)
     if json:
         print_json(errors)
         return

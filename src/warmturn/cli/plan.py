@@ -12,7 +12,7 @@ from rich.progress import MofNCompleteColumn, TaskID
 
 from warmturn.cli.console import print_json, print_table, progress_bars, stderr, warn
 from warmturn.cli.flags import JsonFlag
-from warmturn.cli.outputs import check_output, replacing
+from warmturn.cli.outputs import check_output, replacing, report_written
 from warmturn.cli.trace_flags import DEFAULT_READING, ReadFlags
 from warmturn.cli.workload_flags import NO_WORKLOAD, WorkloadFlags, check_positive
 from warmturn.cluster.file import WeightDtype, format_cluster, read_cluster
@@ -165,7 +165,7 @@ def _outputs(output: Path, plot: Path | None, inputs: list[Path]) -> Path | None
     if plot is None and output.exists() and not output.is_file():
         return None
     plot = plot or output.with_suffix(".html")
-    check_output(plot, inputs)
+    check_output(plot, inputs, "--plot")
     if plot.resolve() == output.resolve():
         raise InputError("--plot and --output name the same file. Change one.")
     return plot
@@ -201,7 +201,7 @@ def _cluster_file(problem: Problem, best: Trial, found: Plan, parameters: Path |
 def _write(path: Path, text: str) -> None:
     with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8", errors="replace")
-    stderr.print(f"Wrote {path}.")
+    report_written(path)
 
 
 def _print(found: Plan, json: bool) -> None:

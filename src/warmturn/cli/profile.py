@@ -10,7 +10,7 @@ from warmturn.bench.machine import processor_name
 from warmturn.cli.console import print_json, print_table, progress_bars, stderr, warn
 from warmturn.cli.engine_flags import DEFAULT_ENGINE, EngineFlags
 from warmturn.cli.flags import JsonFlag, key_to_send
-from warmturn.cli.outputs import check_output, replacing
+from warmturn.cli.outputs import check_output, replacing, report_written
 from warmturn.engine.options import EngineOptions
 from warmturn.errors import InputError
 from warmturn.flags import flag
@@ -78,7 +78,7 @@ def profile(
             measured = asyncio.run(_here(profiler, str(model), engine, longest_prompt, transfer))
     with replacing(output) as draft:
         write_stored(measured, draft)
-    stderr.print(f"Wrote {output}.")
+    report_written(output)
     if json:
         print_json(measured)
     else:

@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from warmturn.cli.console import print_json, print_table, stderr, warn
 from warmturn.cli.flags import JsonFlag, key_to_send
-from warmturn.cli.outputs import check_output
+from warmturn.cli.outputs import check_output, report_written
 from warmturn.cli.route_flags import DEFAULT_ROUTING, RoutingFlags, Urls, chosen, listed
 from warmturn.cli.trace_flags import DEFAULT_READING, ReadFlags, load_trace
 from warmturn.errors import InputError
@@ -20,7 +20,7 @@ from warmturn.flags import flag
 from warmturn.replay import run
 from warmturn.replay.bare import BareWorkers
 from warmturn.replay.options import ReplayOptions
-from warmturn.results.files import summary_path
+from warmturn.results.files import run_files
 from warmturn.results.records import Record
 from warmturn.results.summary import Summary
 from warmturn.results.table import comparison, percent, seconds
@@ -74,8 +74,8 @@ def replay(
     cluster = _bare_workers(options, listed(worker, prefill, decode), settings)
     plans = {output: options} if sweep is None else _sweep(sweep, options, output)
     for path in plans:
-        check_output(path, [trace])
-        check_output(summary_path(path), [trace])
+        for file in run_files(path):
+            check_output(file, [trace])
     loaded = load_trace(trace, reading)
     summaries: dict[Path, Summary] = {}
     for path, plan in plans.items():
@@ -151,7 +151,7 @@ def _run(
         )
     for error, count in display.errors.most_common(MAX_ERRORS_SHOWN):
         warn(f"{count:,} failed: {error}")
-    stderr.print(f"Wrote {output} and {summary_path(output)}.")
+    report_written(*run_files(output))
     return summary
 
 

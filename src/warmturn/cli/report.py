@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-from warmturn.cli.console import stderr
-from warmturn.cli.outputs import check_output, replacing
+from warmturn.cli.outputs import check_output, replacing, report_written
 from warmturn.errors import InputError
-from warmturn.results.files import read_run, summary_path
+from warmturn.results.files import read_run, run_files, summary_path
 from warmturn.results.report import render
 
 
@@ -15,7 +14,7 @@ def report(*runs: Path, output: Path = Path("report.html")) -> None:
     Parameters
     ----------
     runs
-        Files that `replay` wrote.
+        Files that `replay` or `simulate` wrote.
     output
         The page to write.
     """
@@ -23,11 +22,11 @@ def report(*runs: Path, output: Path = Path("report.html")) -> None:
     paths = [path for path in dict.fromkeys(runs) if path not in map(summary_path, runs)]
     if not paths:
         raise InputError("Name at least one run, as in: warmturn report run.jsonl")
-    check_output(output, [*paths, *map(summary_path, paths)])
+    check_output(output, [file for path in paths for file in run_files(path)])
     names = [path.name.removesuffix(".jsonl") for path in paths]
     if len(set(names)) < len(names):
         names = list(map(str, paths))
     page = render([read_run(path, name) for path, name in zip(paths, names, strict=True)])
     with replacing(output) as draft:
         draft.write_text(page, encoding="utf-8", errors="replace")
-    stderr.print(f"Wrote {output}.")
+    report_written(output)

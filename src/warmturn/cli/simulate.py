@@ -7,12 +7,12 @@ from rich.progress import MofNCompleteColumn
 
 from warmturn.cli.console import print_json, print_table, progress_bars, stderr, warn
 from warmturn.cli.flags import JsonFlag
-from warmturn.cli.outputs import check_output, replacing
+from warmturn.cli.outputs import check_output, replacing, report_written
 from warmturn.cli.trace_flags import DEFAULT_READING, ReadFlags
 from warmturn.cli.workload_flags import NO_WORKLOAD, WorkloadFlags, check_positive
 from warmturn.cluster.file import read_cluster
 from warmturn.errors import InputError
-from warmturn.results.files import RunWriter, summary_path
+from warmturn.results.files import RunWriter, run_files
 from warmturn.results.summary import Slo
 from warmturn.results.table import comparison, percent, seconds
 from warmturn.sim.metrics import SimulatedRecord, SimulatedSummary
@@ -65,10 +65,13 @@ def simulate(
     described, trace = read_cluster(cluster), workload.trace
     inputs = [cluster, Path(described.model), *([trace] if trace else [])]
     inputs += [Path(pool.profile) for pool in described.pools if pool.profile]
-    for path in (output, summary_path(output), *([perfetto] if perfetto else [])):
-        check_output(path, [each for each in inputs if each.is_file() or each is trace])
-    if perfetto and perfetto.resolve() in (output.resolve(), summary_path(output).resolve()):
-        raise InputError("--perfetto and --output name the same file. Change one.")
+    inputs = [path for path in inputs if path.is_file() or path is trace]
+    for path in run_files(output):
+        check_output(path, inputs)
+    if perfetto is not None:
+        check_output(perfetto, inputs, "--perfetto")
+        if perfetto.resolve() in (path.resolve() for path in run_files(output)):
+            raise InputError("--perfetto and --output name the same file. Change one.")
     load, pacing = workload.build(reading, seed)
     setup = prepare(described, Lengths.of(load.requests), seed=seed)
     for warning in setup.warnings:
@@ -93,7 +96,7 @@ def simulate(
         with replacing(perfetto) as draft:
             write_perfetto(simulation, draft)
     _tell(simulation, summary, load)
-    stderr.print(f"Wrote {output} and {summary_path(output)}.")
+    report_written(*run_files(output))
     if json:
         print_json(summary)
     else:

@@ -56,6 +56,10 @@ class Fleet:
         sides = {worker.role for worker in workers} >= {"prefill", "decode"}
         return self.settled and (sides or any(worker.standalone for worker in workers))
 
+    @property
+    def _room(self) -> int:
+        return MAX_WORKERS - len(self.members) - len(self._names)
+
     def find(self, name: str) -> Member | None:
         """By its name or its URL."""
         return next((m for m in self.members.values() if name in (m.worker.name, m.url)), None)
@@ -65,7 +69,7 @@ class Fleet:
         url = worker_url(address)
         if url in self._names or self.find(url):
             raise ConfigError(f"The worker {url} is listed already. Give each worker once.")
-        if len(self.members) + len(self._names) >= MAX_WORKERS:
+        if self._room <= 0:
             raise ConfigError(f"A router takes at most {MAX_WORKERS:,} workers. Remove some.")
         if url.startswith(DNS_SCHEME):
             self._names[url] = set()
@@ -159,9 +163,9 @@ class Fleet:
         while True:
             try:
                 found = set(await _resolve(name))
-                for url in sorted(found)[: MAX_WORKERS - len(self.members) - len(self._names)]:
-                    if self.find(url) is None:
-                        self.add(url, role)
+                new = sorted(found - {member.url for member in self.members.values()})
+                for url in new[: self._room]:
+                    self.add(url, role)
                 for url in self._names[name] - found:
                     if member := self.find(url):
                         self.remove(member)

@@ -39,8 +39,8 @@ class Job:
         call = self.call
         scores_prompt = call.get("logprob_start_len") not in (None, -1)
         plain = not (self.prompt.batch or call.get("session_params") or scores_prompt)
-        tokens = call.path == "/generate" and self.prompt.exact and self.history is None
-        return tokens and plain and call.sampling("n") in (None, 1)
+        tokens = call.path == "/generate" and self.prompt.exact and bool(call.get("input_ids"))
+        return tokens and plain and self.history is None and call.sampling("n") in (None, 1)
 
 
 @dataclass(eq=False)

@@ -9,8 +9,10 @@ import aiohttp
 
 from warmturn.errors import InputError, WarmturnError
 from warmturn.server.addresses import split_address
+from warmturn.server.errors import error_text
 
 ATTEMPTS = 8
+ATTEMPTS_AT_500 = 3  # That status is as often the request's fault as the moment's.
 FIRST_PAUSE_S = 0.5
 MAX_PAUSE_S = 60
 MAX_REPLY_BYTES = 2**26
@@ -54,17 +56,17 @@ class Client:
 
     async def ask(self, path: str, body: Any = None) -> Any:
         """A GET if there is no body. A server that has never answered is not waited for."""
-        for attempt in range(ATTEMPTS):
+        attempt = 1
+        while True:
             try:
                 return await self._once(path, body)
             except ServerError as error:
                 again = self._has_answered and error.status in (None, *_WORTH_RETRYING)
-                # A 500 is as often the request's fault as the moment's.
-                if not again or attempt == (2 if error.status == 500 else ATTEMPTS - 1):
+                if not again or attempt >= (ATTEMPTS_AT_500 if error.status == 500 else ATTEMPTS):
                     raise
-                pause = FIRST_PAUSE_S * 2**attempt * random.uniform(0.75, 1.25)
+                pause = FIRST_PAUSE_S * 2 ** (attempt - 1) * random.uniform(0.75, 1.25)
                 await asyncio.sleep(min(max(pause, error.pause), MAX_PAUSE_S))
-        raise ServerError(f"{self.base} keeps failing. Check the server.")
+            attempt += 1
 
     async def _once(self, path: str, body: Any) -> Any:
         url, method = self.base + path, "GET" if body is None else "POST"
@@ -94,10 +96,7 @@ def _read(url: str, status: int, data: bytes, retry_after: str) -> Any:
         value = data.decode(errors="replace")
     if status == 200 and isinstance(value, dict) and not value.get("error"):
         return value
-    for key in ("error", "message", "detail"):
-        if isinstance(value, dict) and value.get(key):
-            value = value[key]
-    said = "".join(c for c in " ".join(str(value)[:500].split()) if c.isprintable())
+    said = error_text(value)
     if status in _ABOUT_THE_REQUEST:
         raise Refused(f"The server refused it ({status}): {said}")
     hint = "Give --api-key." if status in (401, 403) else "Check --url, the model and the server."

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from warmturn.errors import InputError
+from warmturn.folders import beside
 
 VERSION = 1
 NUMERICS = "numerics"
@@ -42,10 +43,7 @@ class Destination:
     @property
     def journal(self) -> Path | None:
         """None for a pipe or a device, which cannot be resumed."""
-        path = self.path
-        if path is None or path.parent == Path("/dev") or (path.exists() and not path.is_file()):
-            return None
-        return path.with_name(path.name + ".job")
+        return self.path and beside(self.path, ".job")
 
     def check(self, input_name: str | None) -> None:
         """All that can be known to be wrong before the model loads."""
@@ -138,9 +136,9 @@ class Journal:
 @contextmanager
 def open_journal(destination: Destination, settings: Mapping[str, Any]) -> Iterator[Journal]:
     """Leaving it without an error means that the job is complete."""
-    path, beside = destination.path, destination.journal
+    path, record = destination.path, destination.journal
     with ExitStack() as stack:
-        db = stack.enter_context(closing(_connect(beside)))
+        db = stack.enter_context(closing(_connect(record)))
         resuming = destination.resume and _check_settings(db, settings, path)
         try:
             file = sys.stdout.buffer
@@ -158,7 +156,7 @@ def open_journal(destination: Destination, settings: Mapping[str, Any]) -> Itera
             db.execute("INSERT INTO settings VALUES (?)", (json.dumps(settings),))
             db.execute("COMMIT")
         yield journal
-        if beside is not None:
+        if record is not None:
             os.fsync(file.fileno())
             db.executescript("UPDATE results SET line = NULL; VACUUM;")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-MAX_ERROR_CHARS = 500
+from warmturn.server.errors import error_text
 
 
 class RequestFailed(Exception):
@@ -38,15 +38,6 @@ class Answer:
         return asked if self.finish == "length" else self.chunks
 
 
-def error_text(error: Any) -> str:
-    """The message inside any API's error body."""
-    while isinstance(error, dict) and (keys := [k for k in _MESSAGE_KEYS if error.get(k)]):
-        error = error[keys[0]]
-    text = "".join(c if c.isprintable() else " " for c in str(error)[:MAX_ERROR_CHARS])
-    return " ".join(text.split())
-
-
-_MESSAGE_KEYS = ("error", "message", "detail")
 _Count = Any  # Checked by `_count`, so that one odd figure does not cost the whole request.
 
 

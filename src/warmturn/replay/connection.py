@@ -12,7 +12,8 @@ from urllib.parse import quote, urlsplit
 
 import httptools
 
-from warmturn.replay.apis import RequestFailed, error_text
+from warmturn.replay.apis import RequestFailed
+from warmturn.server.errors import error_text
 
 clock = time.monotonic
 

@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from warmturn.cluster.report import ROUTE_COMMENT, ROUTE_HEADER, Routed, read_routed
-from warmturn.replay.apis import Answer, Api, RequestFailed, error_text
+from warmturn.replay.apis import Answer, Api, RequestFailed
 from warmturn.replay.connection import Connection, Endpoint, clock
 from warmturn.replay.options import ReplayOptions
 from warmturn.replay.sse import MAX_EVENT_BYTES, EventSplitter, EventTooLong
+from warmturn.server.errors import error_text
 
 
 @dataclass(slots=True)

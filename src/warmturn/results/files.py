@@ -8,6 +8,7 @@ from typing import Self
 import msgspec
 
 from warmturn.errors import InputError
+from warmturn.folders import beside
 from warmturn.results.records import Record
 from warmturn.results.summary import VERSION, Summary, summarize
 from warmturn.versioned import decode_versioned
@@ -20,8 +21,13 @@ class Run:
     summary: Summary
 
 
-def summary_path(path: Path) -> Path:
-    return path.with_name(path.name + ".summary.json")
+def summary_path(path: Path) -> Path | None:
+    return beside(path, ".summary.json")
+
+
+def run_files(path: Path) -> list[Path]:
+    """The rows' file, and the summary's unless the rows go to a pipe or a device."""
+    return list(filter(None, [path, summary_path(path)]))
 
 
 class RunWriter:
@@ -32,7 +38,8 @@ class RunWriter:
         self._summary_path = summary_path(path)
         try:
             self._file = path.open("wb")
-            self._summary_path.unlink(missing_ok=True)  # It describes the run being replaced.
+            if self._summary_path is not None:  # It describes the run being replaced.
+                self._summary_path.unlink(missing_ok=True)
         except OSError as error:
             raise InputError(f"Cannot write {path}: {error.strerror}.") from None
 
@@ -48,7 +55,9 @@ class RunWriter:
         self.records.append(record)
 
     def finish(self, summary: Summary) -> None:
-        self._summary_path.write_bytes(msgspec.json.format(msgspec.json.encode(summary)) + b"\n")
+        if self._summary_path is not None:
+            text = msgspec.json.format(msgspec.json.encode(summary))
+            self._summary_path.write_bytes(text + b"\n")
 
 
 def read_run(path: Path, name: str) -> Run:
@@ -82,8 +91,8 @@ def _read_records(path: Path) -> list[Record]:
     return records
 
 
-def _read_summary(path: Path) -> Summary | None:
-    if not path.exists():
+def _read_summary(path: Path | None) -> Summary | None:
+    if path is None or not path.exists():
         return None
     remedy = "Delete it to use the rows alone."
     return decode_versioned(path.read_bytes(), Summary, VERSION, path, remedy)

@@ -1,6 +1,11 @@
 """One error type for all protocols. Each protocol gives it its own shape on the wire."""
 
+from typing import Any
+
 from warmturn.errors import ContextLengthError, InputError, WarmturnError
+
+MAX_ERROR_CHARS = 500
+_MESSAGE_KEYS = ("error", "message", "detail")
 
 
 class ApiError(WarmturnError):
@@ -43,3 +48,11 @@ def refuse_any(fields: object, *names: str, remedy: str = "Leave it out.") -> No
     for name in names:
         if getattr(fields, name):
             raise unsupported(name, remedy)
+
+
+def error_text(error: Any) -> str:
+    """The message inside any API's error body."""
+    while isinstance(error, dict) and (keys := [k for k in _MESSAGE_KEYS if error.get(k)]):
+        error = error[keys[0]]
+    text = "".join(c if c.isprintable() else " " for c in str(error)[:MAX_ERROR_CHARS])
+    return " ".join(text.split())

@@ -135,6 +135,8 @@ class Sessions:
             turn = Turn(
                 previous.tokens, turn.prompt_length, turn.length, turn.adapter, turn.cache_salt
             )
+        elif replaced := session.turns.get(rid):
+            added -= replaced.length
         session.turns[rid] = session.latest = turn
         session.stored_tokens += added
         self._stored_tokens += added
