@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from warmturn.cli import COMMANDS, main
+from warmturn.cli import COMMANDS, build_app, main
 
 
 def test_the_overview_lists_every_command_without_importing_any():
@@ -33,3 +33,25 @@ def test_bash_completes_a_flag(capsys):
     )
     done = subprocess.run(["bash"], input=script, capture_output=True, text=True)
     assert done.stdout.split() == ["--quantization"], done.stderr
+
+
+REQUESTS, CONCURRENCY = ("--requests", "--request-limit"), ("--concurrency", "--concurrency-limit")
+TIMEOUT = ("--timeout", "--request-timeout")
+
+
+@pytest.mark.parametrize(
+    ("command", "options"),
+    [
+        ("generate", [CONCURRENCY, TIMEOUT]),
+        ("replay trace", [REQUESTS, CONCURRENCY, TIMEOUT]),
+        ("simulate cluster.toml", [REQUESTS, CONCURRENCY]),
+        ("trace convert trace --output out", [REQUESTS]),
+        ("snapshot create --snapshot-dir folder", [("--url", "--from")]),
+    ],
+)
+def test_an_option_with_two_names_takes_both_in_every_command(command, options):
+    def parsed(*flags):
+        return build_app().parse_args([*command.split(), *flags], exit_on_error=False)[1].arguments
+
+    for first, second in options:
+        assert parsed(first, "7") == parsed(second, "7") != parsed()

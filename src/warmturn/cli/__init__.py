@@ -5,10 +5,11 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING
 
 from warmturn.errors import InputError, WarmturnError
+from warmturn.imports import importing
 from warmturn.release import release
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack a reply's characters.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        code = _run(sys.argv[1:] if arguments is None else arguments)
+        code = _run(sys.argv[1:] if arguments is None else arguments, arguments is None)
         sys.stdout.flush()
     except InputError as error:
         return _fail(error, 2)
@@ -61,16 +62,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return code
 
 
-def _run(arguments: Sequence[str]) -> int:
+def _run(arguments: Sequence[str], owns_process: bool) -> int:
     if list(arguments) in ([], ["-h"], ["--help"]):
         print(_overview())
         return 0
     from cyclopts import CycloptsError, UnusedCliTokensError
 
     try:
-        command, bound, _ = build_app().parse_args(
-            arguments, print_error=False, exit_on_error=False
-        )
+        with importing() if owns_process else nullcontext():
+            command, bound, _ = build_app().parse_args(
+                arguments, print_error=False, exit_on_error=False
+            )
     except UnusedCliTokensError as error:
         raise InputError(
             f"Nothing takes {' '.join(error.unused_tokens or ())!r:.80}. Put a flag before it, or "

@@ -185,8 +185,8 @@ class ServerFlags:
 
     url: str | None = None
     api_key: str | None = None
-    concurrency: int = 32
-    timeout: float = 600
+    concurrency: Annotated[int, Parameter(alias="--concurrency-limit")] = 32
+    timeout: Annotated[float, Parameter(alias="--request-timeout")] = 600
 
 
 def refuse_changed(flags: Any, case: str, *, only: Collection[str] | None = None) -> None:

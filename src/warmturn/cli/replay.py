@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -29,14 +29,25 @@ from warmturn.workload.trace import Trace
 
 LINE_EVERY_S = 10  # Progress, where stderr is no terminal.
 MAX_ERRORS_SHOWN = 3
-DEFAULT_OPTIONS = ReplayOptions()
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Options(ReplayOptions):
+    """With the names that `generate` and `simulate` have for these too."""
+
+    request_limit: Annotated[int | None, Parameter(alias="--requests")] = None
+    concurrency_limit: Annotated[int | None, Parameter(alias="--concurrency")] = None
+    request_timeout: Annotated[float, Parameter(alias="--timeout")] = ReplayOptions.request_timeout
+
+
+DEFAULT_OPTIONS = _Options()
 
 
 def replay(
     trace: Path,
     *,
     output: Path = Path("run.jsonl"),
-    options: Annotated[ReplayOptions, Parameter(name="*")] = DEFAULT_OPTIONS,
+    options: Annotated[_Options, Parameter(name="*")] = DEFAULT_OPTIONS,
     worker: Urls = (),
     prefill: Urls = (),
     decode: Urls = (),

@@ -21,7 +21,7 @@ def create(
     method: Method = "state",
     warm: Text = None,
     raw: Switch = False,
-    url: Annotated[str | None, Parameter(name="--from")] = None,
+    url: Annotated[str | None, Parameter(name=["--from", "--url"])] = None,
     chat_template: str | None = None,
     as_json: JsonFlag = False,
     engine: EngineFlags = DEFAULT_ENGINE,

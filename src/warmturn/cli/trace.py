@@ -65,7 +65,7 @@ def convert(
     sample: float | None = None,
     seed: int = 0,
     max_turns: int | None = None,
-    request_limit: int | None = None,
+    request_limit: Annotated[int | None, Parameter(alias="--requests")] = None,
     scale: str | None = None,
     max_model_len: int | None = None,
     output_scale: str | None = None,

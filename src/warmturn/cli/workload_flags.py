@@ -45,9 +45,9 @@ class Workload:
     trace: Path | None = None
     input_len: int | None = None
     output_len: int | None = None
-    concurrency: int | None = None
+    concurrency: Annotated[int | None, Parameter(alias="--concurrency-limit")] = None
     rate: float | None = None
-    requests: int | None = None
+    requests: Annotated[int | None, Parameter(alias="--request-limit")] = None
     length_ratio: float | None = None
     time_scale: float = 1.0
 

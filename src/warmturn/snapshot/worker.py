@@ -1,6 +1,5 @@
 """The other side of `Child`: a process that does to a `Host` what its orders say."""
 
-import gc
 import os
 import pickle
 import resource
@@ -14,6 +13,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from warmturn.errors import InputError, WarmturnError
+from warmturn.imports import importing
 
 Order = tuple[str, tuple[Any, ...]]
 
@@ -28,11 +28,9 @@ def main() -> None:
     orders: SimpleQueue[Order | None] = SimpleQueue()
     detached = threading.Event()
     threading.Thread(target=_read, args=(source, orders.put, detached), daemon=True).start()
-    gc.disable()  # Imports make no garbage, and looking for it takes a tenth of their time.
-    from warmturn.snapshot.host import Host
+    with importing():
+        from warmturn.snapshot.host import Host
 
-    gc.freeze()
-    gc.enable()
     host = Host(detached=detached)
 
     def terminate(*_: object) -> None:
