@@ -11,7 +11,8 @@ from warmturn.cli.trace_flags import DEFAULT_READING, load_trace
 from warmturn.cluster.file import Cluster, Pool
 from warmturn.results.summary import Slo
 from warmturn.routing import RoutingSettings
-from warmturn.sim.setup import Lengths, prepare
+from warmturn.sim.lengths import Lengths
+from warmturn.sim.setup import prepare
 from warmturn.sim.simulation import Simulation
 from warmturn.workload.driver import Pacing
 

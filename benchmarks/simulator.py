@@ -15,7 +15,8 @@ import msgspec
 
 from warmturn.cluster.file import Cluster, Pool
 from warmturn.routing import RoutingSettings
-from warmturn.sim.setup import Lengths, prepare
+from warmturn.sim.lengths import Lengths
+from warmturn.sim.setup import prepare
 from warmturn.sim.simulation import Simulation
 from warmturn.workload.driver import Pacing
 from warmturn.workload.readers import ReadOptions, read_trace

@@ -13,7 +13,8 @@ from servers import print_markdown
 
 from warmturn.cluster.file import Cluster, Pool
 from warmturn.sim.costs.shape import read_config, shape_of
-from warmturn.sim.setup import Lengths, prepare
+from warmturn.sim.lengths import Lengths
+from warmturn.sim.setup import prepare
 from warmturn.sim.simulation import Simulation
 from warmturn.workload.driver import Pacing
 from warmturn.workload.readers import read_trace

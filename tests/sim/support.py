@@ -6,7 +6,8 @@ import msgspec
 
 from warmturn.cluster.file import parse_cluster
 from warmturn.sim.costs.shape import shape_of
-from warmturn.sim.setup import Lengths, prepare
+from warmturn.sim.lengths import Lengths
+from warmturn.sim.setup import prepare
 from warmturn.sim.simulation import Simulation
 from warmturn.workload.driver import Pacing
 from warmturn.workload.trace import Trace, TraceRequest

@@ -80,7 +80,8 @@ def generate(
         raise InputError("--prompt-template, --format and --encoding describe an --input file.")
     if output is not None and str(output).startswith("--"):
         raise InputError(f"--output needs a file's name before {output}.")
-    is_rows, output = output is not None, None if output == Path("-") else output
+    is_rows = output is not None  # Even one prompt's result is then written as a row.
+    output = None if output == Path("-") else output
     if (input is not None or is_rows) and as_json and output is None:
         raise InputError("--json prints the job's summary, so the rows need an --output file.")
     destination = Destination(output, resume, overwrite)

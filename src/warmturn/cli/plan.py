@@ -22,14 +22,14 @@ from warmturn.errors import InputError, WarmturnError
 from warmturn.sim.costs.parameters import read_parameters
 from warmturn.sim.costs.shape import read_config, shape_of
 from warmturn.sim.costs.spellings import stored_dtype
+from warmturn.sim.lengths import Lengths
 from warmturn.sim.planning import page
 from warmturn.sim.planning.commands import commands
-from warmturn.sim.planning.crew import Progress
+from warmturn.sim.planning.parallel import Progress
 from warmturn.sim.planning.problem import Load, Offer, Problem, Targets
 from warmturn.sim.planning.search import Search
 from warmturn.sim.planning.trials import Trial
 from warmturn.sim.planning.verdict import Plan, verdict
-from warmturn.sim.setup import Lengths
 
 MAX_JOBS = 256
 SLOW_TPOT_S = 5

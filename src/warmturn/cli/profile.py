@@ -104,11 +104,8 @@ async def _here(
 
 
 def _rows(measured: Profile) -> dict[str, str]:
-    cost, batch, long = (
-        Measured(measured.steps, measured.delays),
-        measured.largest_batch,
-        measured.longest_context,
-    )
+    cost = Measured(measured.steps, measured.delays)
+    batch, long = measured.largest_batch, measured.longest_context
     prompt = min(long, measured.max_num_batched_tokens)
     steps = {
         "Decode step, one sequence": Work(1, 1, 1, context=64),

@@ -15,9 +15,10 @@ from warmturn.errors import InputError
 from warmturn.results.files import RunWriter, run_files
 from warmturn.results.summary import Slo
 from warmturn.results.table import comparison, percent, seconds
+from warmturn.sim.lengths import Lengths
 from warmturn.sim.metrics import SimulatedRecord, SimulatedSummary
 from warmturn.sim.perfetto import write_perfetto
-from warmturn.sim.setup import Lengths, prepare
+from warmturn.sim.setup import prepare
 from warmturn.sim.simulation import Simulation, Stalled
 from warmturn.workload.trace import Trace
 

@@ -6,11 +6,9 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from warmturn.cluster.report import ROUTE_HEADER
+from warmturn.cluster.report import ROUTE_HEADER, TARGET_HEADER
 from warmturn.kv.orders import ORDERS_HEADER, PASS_HEADER, REPORT_HEADER
 from warmturn.server.exchange import Exchange
-
-TARGET_HEADER = "x-smg-target-worker"
 
 _KEYS = ("authorization", "x-api-key")
 _OWN_HEADERS = frozenset(

@@ -76,7 +76,8 @@ class Fleet:
             self._spawn(self._follow(url, role))
             return None
         options, kind = self.options, "worker" if role == "both" else role
-        name, self._numbers[kind] = f"{kind}-{self._numbers[kind]}", self._numbers[kind] + 1
+        name = f"{kind}-{self._numbers[kind]}"
+        self._numbers[kind] += 1
         worker = self.router.add(Worker(name, role, max_requests=options.max_worker_requests))
         key = options.worker_api_key or next(iter(options.api_key), None)
         link = Link(self._http, url, key and key.strip(), options.health_timeout)

@@ -7,17 +7,17 @@ from collections.abc import Callable
 
 from aiohttp import web
 
-from warmturn.cluster.adapters.link import part
 from warmturn.cluster.call import Call
 from warmturn.cluster.conversations import session_name
 from warmturn.cluster.dispatch import Dispatch, Finished
 from warmturn.cluster.fleet import Fleet
 from warmturn.cluster.job import Job
+from warmturn.cluster.loose_json import part
 from warmturn.cluster.placement import target_index
 from warmturn.cluster.prompts import Prompt
 from warmturn.cluster.recording import Recording
-from warmturn.cluster.responses import ResponseDesk
-from warmturn.cluster.sessions import SessionDesk
+from warmturn.cluster.responses import StoredResponses
+from warmturn.cluster.sessions import RouterSessions
 from warmturn.server.errors import unavailable
 
 _CLAUDE_SESSION = re.compile(r'session(?:_id"\s*:\s*"|_)([\w-]+)')
@@ -25,7 +25,7 @@ _CLAUDE_SESSION = re.compile(r'session(?:_id"\s*:\s*"|_)([\w-]+)')
 
 class Generation:
     def __init__(self, fleet: Fleet, recording: Recording | None) -> None:
-        self.sessions, self.responses = SessionDesk(fleet), ResponseDesk(fleet)
+        self.sessions, self.responses = RouterSessions(fleet), StoredResponses(fleet)
         self.open_requests = 0
         self.draining = False
         self._fleet, self._recording = fleet, recording

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 from warmturn.cluster.adapters.base import NATIVE_PATHS
 from warmturn.cluster.adapters.link import BROKEN, NotReady
-from warmturn.cluster.call import TARGET_HEADER
 from warmturn.cluster.fleet import Fleet
 from warmturn.cluster.job import Job
 from warmturn.cluster.member import Member, clock
+from warmturn.cluster.report import TARGET_HEADER
 from warmturn.errors import ConfigError, InputError
 from warmturn.routing import Ask, Load, Refusal, Route, Turn, Verdict, Worker
 from warmturn.server.errors import ApiError, busy, unavailable

@@ -1,7 +1,8 @@
-"""What the router tells a client about how its request ran."""
+"""How a client names a worker, and what the router tells it about how its request ran."""
 
 import msgspec
 
+TARGET_HEADER = "x-smg-target-worker"
 ROUTE_HEADER = "x-warmturn-route"
 ROUTE_COMMENT = b": warmturn-route "
 """A request that carries the header gets this comment, with the totals, before its stream ends."""

@@ -6,11 +6,12 @@ from contextlib import nullcontext, suppress
 import msgspec
 from aiohttp import web
 
-from warmturn.cluster.adapters.link import BROKEN, Json, loads, part
+from warmturn.cluster.adapters.link import BROKEN
 from warmturn.cluster.adapters.readers import event_data
 from warmturn.cluster.call import Call
 from warmturn.cluster.fleet import Fleet
 from warmturn.cluster.forward import broadcast
+from warmturn.cluster.loose_json import Json, loads, part
 from warmturn.cluster.member import Member
 from warmturn.server.errors import ApiError
 from warmturn.server.protocols.responses import Store
@@ -18,7 +19,7 @@ from warmturn.server.protocols.responses import Store
 _UNSET = b'"previous_response_id":null'
 
 
-class ResponseDesk:
+class StoredResponses:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._store = Store(fleet.options.max_stored_responses)

@@ -14,11 +14,11 @@ from prometheus_client import (
 )
 
 from warmturn.cluster import status
-from warmturn.cluster.adapters.link import Json, loads, part
 from warmturn.cluster.call import Call
 from warmturn.cluster.fleet import Fleet
 from warmturn.cluster.forward import Reply, broadcast, forward
 from warmturn.cluster.generation import Generation
+from warmturn.cluster.loose_json import Json, loads, part
 from warmturn.cluster.member import Member
 from warmturn.routing.settings import Role
 from warmturn.server.errors import ApiError

@@ -7,13 +7,14 @@ from contextlib import asynccontextmanager, suppress
 
 from aiohttp import web
 
-from warmturn.cluster.adapters.link import BROKEN, loads
+from warmturn.cluster.adapters.link import BROKEN
 from warmturn.cluster.adapters.own import Warmturn
 from warmturn.cluster.call import Call
 from warmturn.cluster.conversations import session_name
 from warmturn.cluster.fleet import Fleet
 from warmturn.cluster.forward import forward
 from warmturn.cluster.job import Job
+from warmturn.cluster.loose_json import loads
 from warmturn.cluster.member import Member, clock
 from warmturn.errors import InputError
 from warmturn.kv.orders import Report
@@ -24,7 +25,7 @@ from warmturn.server.request import SessionParams
 from warmturn.server.sessions import Sessions, Turn
 
 
-class SessionDesk:
+class RouterSessions:
     """Other engines keep a session's tokens themselves, so there it stays on one worker."""
 
     def __init__(self, fleet: Fleet) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from aiohttp import web
 
-from warmturn.cluster.adapters.link import count, part
 from warmturn.cluster.adapters.readers import event_data
+from warmturn.cluster.loose_json import count, part
 from warmturn.server import options
 from warmturn.server.errors import ApiError
 from warmturn.server.exchange import DONE, Exchange, data, event

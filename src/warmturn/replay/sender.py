@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from warmturn.cluster.report import ROUTE_HEADER, Routed
+from warmturn.cluster.report import ROUTE_HEADER, TARGET_HEADER, Routed
 from warmturn.replay.apis import APIS, RequestFailed
 from warmturn.replay.connection import Endpoint, clock
 from warmturn.replay.exchange import Exchange, perform
@@ -17,6 +17,7 @@ from warmturn.replay.prompting import ChatPrompts, TokenPrompts
 from warmturn.replay.sessions import ServerSessions
 from warmturn.replay.target import Target, valid_ids
 from warmturn.results.records import Record, time_per_output_token
+from warmturn.routing import modes
 from warmturn.workload.driver import Dispatch
 from warmturn.workload.sharing import Sharing
 from warmturn.workload.trace import TraceRequest
@@ -97,7 +98,7 @@ class Sender:
         if in_session:
             id, held = await self._sessions.begin_turn(str(session), prompt, headers)
             prompt, length, fields["session_params"] = prompt[held:], length - held, {"id": id}
-            record.mechanism, record.execution_mode = "pd-colo", "pd-colo-direct-session"
+            record.mechanism, record.execution_mode = "pd-colo", modes.COLO
             record.session_reused = held > 0
             record.session_reset = not held and bool(self._sharing.previous[index] >= 0)
         record.effective_input_length = length
@@ -121,7 +122,7 @@ class Sender:
             headers["x-smg-routing-key"] = _header(key)
         elif self._options.header_mode == "target-worker":
             worker = self._workers.setdefault(key, len(self._workers) % self._target.workers)
-            headers["x-smg-target-worker"] = str(worker)
+            headers[TARGET_HEADER] = str(worker)
             record.prefill_worker = record.decode_worker = f"worker-{worker}"
         return headers
 

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from warmturn.engine.messages import Stats
+from warmturn.routing import Load, RoutingSettings, Worker, modes
+from warmturn.routing.admission import decode_headroom, direct_backpressure
 
-RESERVED_DECODE_TOKENS = 512
-_HEADROOM_FLOOR = 4096
-_SMALL_CACHE = 65_536  # Below this, the floors shrink in proportion.
+_SETTINGS = RoutingSettings()  # A worker answers by the rules that a router has by default.
+RESERVED_DECODE_TOKENS = _SETTINGS.reserved_decode_tokens
 
 
 @dataclass(frozen=True)
@@ -44,22 +45,16 @@ def admit_direct_append(
 ) -> Decision:
     """`sessions` go from least recently used. None is evicted for a turn that is refused."""
     if not any(session.session_id == session_id and session.resident for session in sessions):
-        return Decision("d-session-not-resident")
-    usage = stats.kv_used_tokens / stats.kv_total_tokens
-    if stats.preempted and usage >= 0.99:
-        return Decision("d-retracted")
-    if usage >= 0.992:
-        return Decision("d-token-usage-critical")
-    lacking = required + _headroom(stats) - available_tokens(stats, sessions)
+        return Decision(modes.NOT_RESIDENT)
+    load = Load(usage=stats.kv_used_tokens / stats.kv_total_tokens, retracted=stats.preempted)
+    if refusal := direct_backpressure(_SETTINGS, load):
+        return Decision(refusal)
+    this = Worker("this", capacity=stats.kv_total_tokens)
+    headroom = decode_headroom(_SETTINGS, this, load, direct=True)
+    lacking = required + headroom - available_tokens(stats, sessions)
     evict = []
     for session in sessions:
         if lacking > 0 and session.evictable_tokens and session.session_id != session_id:
             evict.append(session.session_id)
             lacking -= session.evictable_tokens
-    return Decision("d-no-space") if lacking > 0 else Decision(evict=tuple(evict))
-
-
-def _headroom(stats: Stats) -> int:
-    scale = min(1, stats.kv_total_tokens / _SMALL_CACHE)
-    floor = max(RESERVED_DECODE_TOKENS * max(1, stats.preempted), _HEADROOM_FLOOR)
-    return int(max(floor * scale, stats.kv_total_tokens / 24))
+    return Decision(modes.NO_SPACE) if lacking > 0 else Decision(evict=tuple(evict))

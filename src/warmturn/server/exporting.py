@@ -20,7 +20,7 @@ from warmturn.server import options
 from warmturn.server.conversations import chain_of
 from warmturn.server.errors import ApiError
 from warmturn.server.exchange import Exchange
-from warmturn.server.fetching import hashing
+from warmturn.server.fetching import off_loop_if_large
 from warmturn.server.service import Service
 
 PULSE_S = 0.25
@@ -148,7 +148,7 @@ class _Sender:
             answer.cancel()
 
     async def _send(self, record: Record, data: memoryview = memoryview(b"")) -> None:  # noqa: B008
-        for piece in await hashing(len(data), self._sealer.pack, record, data):
+        for piece in await off_loop_if_large(len(data), self._sealer.pack, record, data):
             async with asyncio.timeout(options.STALL_TIMEOUT_S):
                 await self._response.write(piece)
         self._sent_at = time.monotonic()

@@ -38,12 +38,12 @@ MAX_ROOM_WAIT_S = 60.0
 _FAULTS = (WarmturnError, aiohttp.ClientError, OSError, EOFError, ValueError)
 
 
-async def hashing(size: int, work: Callable[..., T], *arguments: Any) -> T:
-    """A large frame is sealed or checked off the event loop."""
+async def off_loop_if_large(size: int, work: Callable[..., T], *arguments: Any) -> T:
+    """Seals or checks a frame of this size. A large one would hold up the event loop."""
     return await asyncio.to_thread(work, *arguments) if size > 1 << 20 else work(*arguments)
 
 
-class _Line:
+class _PeerReply:
     """The frames of a peer's reply."""
 
     def __init__(self, content: aiohttp.StreamReader, sealer: Sealer) -> None:
@@ -55,7 +55,7 @@ class _Line:
         prefix = await self._content.readexactly(records.PREFIX_BYTES)
         began = time.monotonic()
         rest = await self._content.readexactly(records.rest_bytes(prefix))
-        frame = await hashing(len(rest), self._sealer.unpack, prefix, rest)
+        frame = await off_loop_if_large(len(rest), self._sealer.unpack, prefix, rest)
         self.busy_s += time.monotonic() - began
         return frame
 
@@ -72,7 +72,7 @@ class Fetcher:
         self._timeout = timeout
         self._totals = totals
         self._reserved = 0
-        self._line_for_room = asyncio.Lock()
+        self._room_queue = asyncio.Lock()
 
     async def start(self, request: messages.Request, orders: Orders, transfer: Transfer) -> Stream:
         """Returns once the peer has agreed. Only a prompt that it refuses is an error."""
@@ -99,7 +99,7 @@ class Fetcher:
             await self._reserve(stack, len(ids) - survey.resident)
             began = time.monotonic()
             try:
-                line = await self._connect(stack, url, fetch)
+                reply = await self._connect(stack, url, fetch)
             except ApiError:
                 raise
             except _FAULTS as error:
@@ -107,7 +107,7 @@ class Fetcher:
                 return self._llm.start(request)
             stream = self._llm.start(replace(request, held=True))
             transfer.most_cached = resident if fetch.compute else None
-            work = self._receive(line, chain, transfer, request.id, began)
+            work = self._receive(reply, chain, transfer, request.id, began)
             self._watch(transfer, asyncio.create_task(work), stack.pop_all())
         return stream
 
@@ -156,7 +156,7 @@ class Fetcher:
         self.waiting += 1
         try:
             with suppress(TimeoutError):
-                async with asyncio.timeout(MAX_ROOM_WAIT_S), self._line_for_room:
+                async with asyncio.timeout(MAX_ROOM_WAIT_S), self._room_queue:
                     while not fits() and self._llm.alive:
                         await asyncio.sleep(0.01)
         finally:
@@ -164,7 +164,7 @@ class Fetcher:
         self._reserved += tokens
         stack.callback(release)
 
-    async def _connect(self, stack: AsyncExitStack, url: str, fetch: Fetch) -> _Line:
+    async def _connect(self, stack: AsyncExitStack, url: str, fetch: Fetch) -> _PeerReply:
         body = b"".join(Sealer(self.keys.for_fetches).pack(fetch))
         async with asyncio.timeout(self._timeout):
             response = await self._session.post(
@@ -176,7 +176,7 @@ class Fetcher:
             stack.callback(response.close)
             if response.status != 200:
                 raise _refusal(response.status, await response.content.read(4096))
-        return _Line(response.content, Sealer(self.keys.for_reply(fetch.nonce)))
+        return _PeerReply(response.content, Sealer(self.keys.for_reply(fetch.nonce)))
 
     def _watch(self, transfer: Transfer, task: asyncio.Task[None], stack: AsyncExitStack) -> None:
         """A task that is cancelled before it starts cleans up nothing, so another does."""
@@ -190,11 +190,11 @@ class Fetcher:
         watcher.add_done_callback(self.tasks.discard)
 
     async def _receive(
-        self, line: _Line, chain: Chain, transfer: Transfer, request_id: int, began: float
+        self, reply: _PeerReply, chain: Chain, transfer: Transfer, request_id: int, began: float
     ) -> None:
         intake = Intake(self._engine, chain)
         try:
-            while not isinstance((frame := await line.read()).record, End):
+            while not isinstance((frame := await reply.read()).record, End):
                 if isinstance(frame.record, Block):
                     _check(frame.record, chain)
                     for waited in intake.add(Parcel(frame.record, frame.data)):
@@ -202,7 +202,7 @@ class Fetcher:
             transfer.tokens, transfer.prefill_s = frame.record.tokens, frame.record.prefill_s
             if transfer.most_cached is not None:
                 transfer.most_cached = max(transfer.most_cached, frame.record.cached_tokens)
-            self.speed.add(intake.bytes, line.busy_s)
+            self.speed.add(intake.bytes, reply.busy_s)
         except _FAULTS as error:
             self.fall_back(transfer, _describe(error))
         finally:

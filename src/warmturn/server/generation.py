@@ -81,12 +81,9 @@ class Generation:
             raise
         if self.first_token_at is None and self.request.stream:
             self.first_token_at = time.monotonic()
-        most = (
-            self.prompt_tokens if self.transfer.most_cached is None else self.transfer.most_cached
-        )
-        self.cached_tokens = delta.cached_tokens = min(
-            delta.cached_tokens, most, self.prompt_tokens
-        )
+        if self.transfer.most_cached is not None:
+            delta.cached_tokens = min(delta.cached_tokens, self.transfer.most_cached)
+        self.cached_tokens = delta.cached_tokens = min(delta.cached_tokens, self.prompt_tokens)
         self.output_tokens += len(delta.token_ids)
         self.output_ids[delta.choice] += delta.token_ids
         if delta.finish is not None:

@@ -105,8 +105,6 @@ class Metrics:
         """Tokens a second since this was last asked, at least a second ago."""
         then, earlier = self._sampled
         if now - then >= 1:
-            self._sampled, self._rate = (
-                (now, output_tokens),
-                (output_tokens - earlier) / (now - then),
-            )
+            self._sampled = now, output_tokens
+            self._rate = (output_tokens - earlier) / (now - then)
         return self._rate

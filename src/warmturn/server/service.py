@@ -5,14 +5,12 @@ import json
 import time
 from array import array
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import msgspec
 
 from warmturn.api.async_llm import AsyncLLM
-from warmturn.api.truncation import truncate_left
 from warmturn.engine.options import did_you_mean
 from warmturn.errors import ContextLengthError, InputError
 from warmturn.kv.secret import Keys
@@ -21,12 +19,13 @@ from warmturn.server.generation import Generation, Transfer
 from warmturn.server.journal import Journal
 from warmturn.server.metrics import Metrics
 from warmturn.server.misses import Misses, Scope
-from warmturn.server.options import MAX_PROMPTS, MAX_TEXT_PER_TOKEN, MIN_TEXT_LIMIT, ServerOptions
+from warmturn.server.options import MAX_PROMPTS, ServerOptions
+from warmturn.server.prompts import Encoder, ids_of
 from warmturn.server.request import Request
 from warmturn.server.sessions import Session, Sessions, Turn
 from warmturn.server.warming import Answered, Warmer, likely_forms
 from warmturn.server.worker import Worker
-from warmturn.text import Chat, Prompt
+from warmturn.text import Chat
 from warmturn.workload.recorder import TraceRecorder
 
 _EARLY_ABORT_S = 2.0  # An abort can overtake its request on another connection.
@@ -50,14 +49,15 @@ class Service:
         self.metrics = Metrics(self.names[0], self.load)
         decode = partial(self.text.tokenizer.decode, skip_special_tokens=False)
         self._misses = Misses(decode) if options.explain_misses else None
+        self._encoder = Encoder(llm)
         self._warms = options.idle_warming and llm.options.enable_prefix_caching
         self._capacity = llm.options.max_num_seqs + options.max_queue
         self._opening = 0
-        self._resting = False  # From the call to sleep until it has woken.
-        self._bed = asyncio.Lock()
+        self._asleep = False  # From the call to sleep until it has woken.
+        self._sleep_lock = asyncio.Lock()
         self._early_aborts: dict[tuple[str, str], float] = {}
-        for name in set(self.names) & set(llm.adapters):
-            raise InputError(f"{name!r} names both the model and an adapter. Rename one of them.")
+        if both := set(self.names) & set(llm.adapters):
+            raise InputError(f"{min(both)!r} names both the model and an adapter. Rename one.")
 
     @property
     def open_requests(self) -> int:
@@ -67,7 +67,7 @@ class Service:
     def status(self) -> str:
         if not self.llm.alive:
             return "failed"
-        return "draining" if self.draining else "sleeping" if self._resting else "ok"
+        return "draining" if self.draining else "sleeping" if self._asleep else "ok"
 
     def load(self) -> dict[str, Any]:
         stats = self.llm.stats()
@@ -85,7 +85,7 @@ class Service:
             raise unavailable("The engine has died. See the server's log, and restart it.")
         if self.draining:
             raise unavailable("The server is shutting down. Send the request again elsewhere.")
-        if self._resting:
+        if self._asleep:
             raise unavailable("The server is asleep. Wake it with POST /wake_up.")
 
     def check_room(self, requests: int) -> None:
@@ -123,36 +123,7 @@ class Service:
         self, source: Chat | str, model: str | None, add_special_tokens: bool = True
     ) -> list[int]:
         self.adapter(model)
-        return _ids(await self._encode(source, add_special_tokens))
-
-    async def _prompt(self, request: Request) -> Prompt | list[int]:
-        if not (request.truncate and isinstance(request.prompt, Chat)):
-            return await self._encode(request.prompt, request.add_special_tokens)
-        self._check_size(request.prompt)
-        limits = self.llm.max_model_len, request.config.max_new_tokens
-        return await asyncio.to_thread(truncate_left, self.text, request.prompt, *limits)
-
-    def _check_size(self, prompt: Chat | str | list[int]) -> None:
-        """Tokenising text that cannot fit would take minutes and gigabytes."""
-        size = len(prompt) if isinstance(prompt, str) else 0
-        if isinstance(prompt, Chat):
-            size = len(msgspec.json.encode([prompt.messages, prompt.tools]))
-        if size > (limit := max(MIN_TEXT_LIMIT, MAX_TEXT_PER_TOKEN * self.llm.max_model_len)):
-            raise ContextLengthError(
-                f"prompt is too long: it has {size:,} characters, and with a context of "
-                f"{self.llm.max_model_len:,} tokens the limit is {limit:,}. Shorten it.",
-                param="prompt",
-            )
-
-    async def _encode(
-        self, prompt: Chat | str | list[int], add_special_tokens: bool
-    ) -> Prompt | list[int]:
-        self._check_size(prompt)
-        if isinstance(prompt, str):
-            return await asyncio.to_thread(self.text.tokenizer.encode, prompt, add_special_tokens)
-        if isinstance(prompt, Chat):
-            return await asyncio.to_thread(self.text.encode_chat, prompt)
-        return prompt
+        return ids_of(await self._encoder.encode(source, add_special_tokens))
 
     async def open(self, requests: Sequence[Request]) -> list[Generation]:
         """Starts all of the requests, or raises and leaves none running."""
@@ -204,33 +175,33 @@ class Service:
                 generation.abort(error)
 
     async def sleep(self, keep_cache: bool, patience: float) -> None:
-        async with self._bed:
-            self._resting = True
+        async with self._sleep_lock:
+            self._asleep = True
             try:
                 await self.end_requests(patience, unavailable("The server went to sleep."))
                 await self.warmer.cancel()
                 await asyncio.to_thread(self.llm.kv.sleep, keep_cache)
             finally:
-                self._resting = self.llm.kv.is_sleeping
+                self._asleep = self.llm.kv.is_sleeping
 
     async def wake_up(self) -> None:
-        async with self._bed:
+        async with self._sleep_lock:
             await asyncio.to_thread(self.llm.kv.wake_up)
-            self._resting = False
+            self._asleep = False
 
     async def _open(self, request: Request, index: int, arrived: float) -> Generation:
         adapter, tenant = self.adapter(request.model), request.caller.tenant
-        prompt = await self._prompt(request)
+        prompt = await self._encoder.prompt_of(request)
         session = None
         if request.session is not None:
             if (request.config.n or 1) > 1:
                 raise InputError("A session has one reply a turn. Set n to 1.", param="n")
             session, history = self.sessions.begin(tenant, request.session, arrived)
-            prompt = self._continued(history, prompt)
+            prompt = self._encoder.continued(history, prompt)
         elif (orders := request.caller.orders) and orders.after is not None:
-            prompt = self.worker.history(request, orders) + _ids(prompt)
+            prompt = self.worker.history(request, orders) + ids_of(prompt)
         else:
-            prompt = self._continued(request.caller.earlier.history, prompt)
+            prompt = self._encoder.continued(request.caller.earlier.history, prompt)
         transfer = Transfer()
         try:
             prepared = await self.llm.prepare(
@@ -248,24 +219,12 @@ class Service:
             raise
         name = request.model if adapter or request.model in self.names else None
         model, on_end = name or self.names[0], partial(self._ended, index, adapter, session)
-        generation = Generation(request, model, _ids(prompt), stream, transfer, arrived, on_end)
+        generation = Generation(request, model, ids_of(prompt), stream, transfer, arrived, on_end)
         self.generations.add(generation)
         aborted_at = self._early_aborts.pop((tenant, request.name), None)
         if aborted_at is not None and arrived - aborted_at < _EARLY_ABORT_S:
             generation.abort()
         return generation
-
-    def _continued(self, history: list[int], prompt: Prompt | list[int]) -> Prompt | list[int]:
-        if not history:
-            return prompt
-        new = _ids(prompt)
-        ids = history + (new[1:] if new[:1] == [self.text.tokenizer.bos_id] else new)
-        if not isinstance(prompt, Prompt):
-            return ids
-        shift = len(ids) - len(new)
-        return replace(
-            prompt, token_ids=ids, boundaries=tuple(b + shift for b in prompt.boundaries)
-        )
 
     def _ended(
         self, index: int, adapter: str | None, session: Session | None, generation: Generation
@@ -282,10 +241,8 @@ class Service:
         if answered and self._misses is not None and request.config.prompt_logprobs is None:
             generation.cache_miss = self._misses.explain(scope, prompt, generation.cached_tokens)
             self._misses.remember(scope, tokens)
-        orders, has_history = (
-            request.caller.orders,
-            request.session or request.caller.earlier.history,
-        )
+        orders = request.caller.orders
+        has_history = request.session or request.caller.earlier.history
         if answered and self._warms and not has_history and (orders is None or orders.keep):
             self._warm(generation, scope)
         self.metrics.ended(generation, now)
@@ -303,10 +260,6 @@ class Service:
         self.warmer.add(
             Answered(request.prompt, forms, call_ids, scope.adapter, _salt(request), remember)
         )
-
-
-def _ids(prompt: Prompt | list[int]) -> list[int]:
-    return prompt.token_ids if isinstance(prompt, Prompt) else prompt
 
 
 def _salt(request: Request) -> str | None:

@@ -71,7 +71,7 @@ class Warmer:
         self._pending.append(answered)
         if self._task is None:
             self._task = asyncio.create_task(self._work())
-            self._task.add_done_callback(self._rest)
+            self._task.add_done_callback(self._ended)
 
     async def cancel(self) -> None:
         self._pending.clear()
@@ -79,7 +79,7 @@ class Warmer:
             self._task.cancel()
             await asyncio.wait([self._task])
 
-    def _rest(self, _: object) -> None:
+    def _ended(self, _: object) -> None:
         self._task = None
         if self._pending:
             self.add(self._pending.pop())

@@ -60,7 +60,7 @@ def restore(
             manifest, tree = snapshot.manifest, snapshot.manifest.tree
             options = _server_options(asked, manifest)
         with step("identity"):
-            _check_wishes(asked, manifest)
+            _check_overrides(asked, manifest)
             criu = _usable_criu(manifest, tree) if tree else None
         with step("files"):
             check_files(snapshot, asked.verify_files)
@@ -117,7 +117,7 @@ def _server_options(asked: Restoration, manifest: Manifest) -> ServerOptions:
     )
 
 
-def _check_wishes(asked: Restoration, manifest: Manifest) -> None:
+def _check_overrides(asked: Restoration, manifest: Manifest) -> None:
     """Refuses what was asked for and the snapshot cannot give."""
     settings = manifest.settings
     stored = {**settings.options, "chat_template": settings.chat_template, "model": settings.model}

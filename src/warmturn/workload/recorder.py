@@ -96,9 +96,8 @@ class TraceRecorder:
         if seen.session_id is None:
             session = self._conversation(seen.tokens, chain)
         else:
-            session = self._hash(chain[0] + seen.session_id.encode(errors="surrogatepass"))[
-                :8
-            ].hex()
+            label = seen.session_id.encode(errors="surrogatepass")
+            session = self._hash(chain[0] + label)[:8].hex()
         return TraceRequest(
             timestamp_s=round(seen.arrival, 6),
             input_length=len(seen.tokens) // 4,

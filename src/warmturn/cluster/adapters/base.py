@@ -12,10 +12,11 @@ from aiohttp import ClientResponse
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from warmturn.cluster.adapters.link import Json, Link, count, part
+from warmturn.cluster.adapters.link import Link
 from warmturn.cluster.adapters.readers import Reader
 from warmturn.cluster.call import Call
 from warmturn.cluster.job import Attempt
+from warmturn.cluster.loose_json import Json, count, part
 from warmturn.core.tokens import TOKEN_BYTES
 from warmturn.errors import ConfigError
 from warmturn.routing import Load, Verdict

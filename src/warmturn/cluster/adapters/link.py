@@ -2,18 +2,16 @@
 
 import asyncio
 from collections.abc import Mapping
-from typing import Any
 
 import aiohttp
 import msgspec
 from yarl import URL
 
+from warmturn.cluster.loose_json import Json, loads, part
 from warmturn.errors import ConfigError
 
 MAX_REPLY_BYTES = 256 << 20
 BROKEN = (aiohttp.ClientError, OSError)  # A timeout is an OSError too.
-
-Json = dict[str, Any]
 
 
 class NotReady(Exception):
@@ -56,29 +54,6 @@ def connect(timeout: float) -> aiohttp.ClientSession:
         cookie_jar=aiohttp.DummyCookieJar(),
         max_field_size=MAX_REPLY_BYTES,  # A worker's report may list a prompt's ids.
     )
-
-
-def loads(data: bytes) -> Any:
-    """None if it is not JSON."""
-    try:
-        return msgspec.json.decode(data)
-    except (ValueError, RecursionError):
-        return None
-
-
-def part(value: Any, *steps: str | int) -> Any:
-    """`value[steps[0]][steps[1]]...`, or None if a reply has another shape."""
-    try:
-        for step in steps:
-            value = value[step]
-    except (LookupError, TypeError):
-        return None
-    return value
-
-
-def count(*values: Any) -> int | None:
-    """The first that can be a count."""
-    return next((value for value in values if type(value) is int and value >= 0), None)
 
 
 async def read(response: aiohttp.ClientResponse) -> bytes:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Self
 
 from warmturn.cluster.adapters.base import Adapter, token_list, total
-from warmturn.cluster.adapters.link import Json, Link, count, part
+from warmturn.cluster.adapters.link import Link
 from warmturn.cluster.call import Call
+from warmturn.cluster.loose_json import Json, count, part
 from warmturn.routing import Load
 
 

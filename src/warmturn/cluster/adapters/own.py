@@ -9,10 +9,11 @@ import msgspec
 from aiohttp import ClientResponse
 
 from warmturn.cluster.adapters.base import Held, Resident, Tail, token_list
-from warmturn.cluster.adapters.link import Json, Link, NotReady, loads, part
+from warmturn.cluster.adapters.link import Link, NotReady
 from warmturn.cluster.adapters.readers import Reader
 from warmturn.cluster.adapters.reports import Reporting
 from warmturn.cluster.job import Attempt
+from warmturn.cluster.loose_json import Json, loads, part
 from warmturn.errors import ConfigError
 from warmturn.kv.orders import (
     MARK_PREFIX,

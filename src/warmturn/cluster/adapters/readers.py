@@ -5,7 +5,8 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from warmturn.cluster.adapters.link import MAX_REPLY_BYTES, count, loads, part
+from warmturn.cluster.adapters.link import MAX_REPLY_BYTES
+from warmturn.cluster.loose_json import count, loads, part
 from warmturn.kv.orders import Report
 from warmturn.routing import Outcome, Turn
 

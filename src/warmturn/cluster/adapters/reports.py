@@ -3,7 +3,7 @@
 from typing import Any
 
 from warmturn.cluster.adapters.base import Adapter
-from warmturn.cluster.adapters.link import count, part
+from warmturn.cluster.loose_json import count, part
 from warmturn.routing import Load, Verdict, modes
 
 

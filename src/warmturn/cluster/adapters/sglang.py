@@ -13,20 +13,11 @@ import msgspec
 from aiohttp import ClientResponse
 
 from warmturn.cluster.adapters.base import Held, Resident, Tail, token_list
-from warmturn.cluster.adapters.link import (
-    BROKEN,
-    Json,
-    Link,
-    Refused,
-    WorkerFailed,
-    count,
-    loads,
-    part,
-    read,
-)
+from warmturn.cluster.adapters.link import BROKEN, Link, Refused, WorkerFailed, read
 from warmturn.cluster.adapters.readers import Reader, event_data, is_error
 from warmturn.cluster.adapters.reports import Reporting
 from warmturn.cluster.job import Attempt
+from warmturn.cluster.loose_json import Json, count, loads, part
 from warmturn.routing import Load, Turn, Verdict
 from warmturn.routing.settings import Mechanism, Role
 

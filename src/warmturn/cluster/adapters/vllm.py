@@ -7,19 +7,11 @@ from typing import Any, Self
 from aiohttp import ClientResponse
 
 from warmturn.cluster.adapters.base import Adapter, total
-from warmturn.cluster.adapters.link import (
-    BROKEN,
-    Json,
-    Link,
-    Refused,
-    WorkerFailed,
-    loads,
-    part,
-    read,
-)
+from warmturn.cluster.adapters.link import BROKEN, Link, Refused, WorkerFailed, read
 from warmturn.cluster.adapters.readers import Reader
 from warmturn.cluster.call import Call
 from warmturn.cluster.job import Attempt
+from warmturn.cluster.loose_json import Json, loads, part
 from warmturn.routing import Load
 from warmturn.routing.settings import Mechanism, Role
 

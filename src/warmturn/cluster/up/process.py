@@ -16,7 +16,7 @@ from warmturn.engine.machine import MEMORY_VARIABLE, available_memory
 
 MAX_LINE_BYTES = 16_384
 MAX_UNREAD_LINES = 10_000
-_LAST_WORDS_S = 0.2
+_LAST_OUTPUT_S = 0.2
 _DYING_S = 4
 
 # It leads the worker's process group, and kills the group when its input closes: so also when
@@ -84,7 +84,7 @@ class WorkerProcess:
         """Once it has ended, so has everything that it started."""
         if (code := self._worker.poll()) is not None:
             self.kill()
-            self._reader.join(_LAST_WORDS_S)
+            self._reader.join(_LAST_OUTPUT_S)
         return News([self._lines.popleft() for _ in range(len(self._lines))], code)
 
     def terminate(self) -> None:

@@ -77,9 +77,10 @@ def workers_of(cluster: Cluster, router: RouterOptions, log_level: str) -> list[
     for number, pool in enumerate(cluster.pools, 1):
         try:
             role = _role(pool)
-            workers += [Running(role, url) for url in pool.urls] or [
-                _spec(cluster.model, pool, router, log_level)
-            ] * pool.count
+            if pool.urls:
+                workers += [Running(role, url) for url in pool.urls]
+            else:
+                workers += [_spec(cluster.model, pool, router, log_level)] * pool.count
         except ConfigError as error:
             raise ConfigError(f"In [[workers]] number {number}: {error}") from None
     return workers
@@ -121,9 +122,8 @@ def _spec(model: str, pool: Pool, router: RouterOptions, log_level: str) -> Spec
     keys |= {
         key: v for key in _FROM_ROUTER if (v := getattr(router, key)) != getattr(RouterOptions, key)
     }
-    keys |= {key: getattr(engine, key) for key in pool.options if key != "threads"} | dict(
-        pool.server
-    )
+    keys |= {key: getattr(engine, key) for key in pool.options if key != "threads"}
+    keys |= pool.server
     for key in keys.keys() & {"model", "snapshot", "draft_model"}:
         if os.path.exists(keys[key]):  # A node of a Ray cluster works in another folder.
             keys[key] = os.path.abspath(keys[key])

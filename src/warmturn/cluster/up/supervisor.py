@@ -27,27 +27,27 @@ class Supervisor:
     ) -> None:
         """`show` gets the workers' output, a line at a time."""
         self.fleet, self.hosts, self.options, self.show = fleet, hosts, options, show
-        self.wards: list[Ward] = []
+        self.supervised: list[Supervised] = []
         self.started = asyncio.Event()  # Every worker has been up.
 
     async def run(self, workers: Sequence[Spec | Running]) -> None:
         """Until it is cancelled. Raises if a worker fails before it has ever been up."""
         specs = [worker for worker in workers if isinstance(worker, Spec)]
-        self.wards = [Ward(self, index, spec) for index, spec in enumerate(specs)]
+        self.supervised = [Supervised(self, index, spec) for index, spec in enumerate(specs)]
         try:
             async with asyncio.TaskGroup() as group:
-                for ward in self.wards:
-                    group.create_task(ward.place(self.options.start_timeout))
-            wards = iter(self.wards)
+                for each in self.supervised:
+                    group.create_task(each.place(self.options.start_timeout))
+            placed = iter(self.supervised)
             for worker in workers:
                 if isinstance(worker, Spec):
-                    next(wards).join()
+                    next(placed).join()
                 else:
                     self.fleet.add(worker.url, worker.role)
             async with asyncio.TaskGroup() as group:
-                for ward in self.wards:
-                    group.create_task(ward.keep_running())
-                while not all(ward.has_served for ward in self.wards):
+                for each in self.supervised:
+                    group.create_task(each.keep_running())
+                while not all(each.has_served for each in self.supervised):
                     await asyncio.sleep(POLL_S)
                 await self.fleet.settle()
                 self.started.set()
@@ -58,12 +58,12 @@ class Supervisor:
     async def stop(self) -> None:
         """If this is cancelled, the workers are killed at once."""
         try:
-            await asyncio.gather(*(ward.terminate() for ward in self.wards))
+            await asyncio.gather(*(each.terminate() for each in self.supervised))
         finally:
-            await asyncio.gather(*(ward.slot.close() for ward in self.wards if ward.slot))
+            await asyncio.gather(*(each.slot.close() for each in self.supervised if each.slot))
 
 
-class Ward:
+class Supervised:
     """One worker, through all of its processes."""
 
     member: Member
@@ -122,7 +122,7 @@ class Ward:
 
     async def _run_once(self) -> tuple[int, str]:
         """The exit code of one process, and how it came to end."""
-        slot, others = self.slot, (ward.slot for ward in self._supervisor.wards)
+        slot, others = self.slot, (each.slot for each in self._supervisor.supervised)
         assert slot is not None
         sharers = sum(other is not None and other.node == slot.node for other in others)
         pid = await self._call(WorkerProcess.start, sharers)

@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from warmturn.sim.building import batch_limits, layout_of
 from warmturn.sim.costs.layout import Layout, cache_tokens
 from warmturn.sim.costs.parameters import Constants
 from warmturn.sim.costs.roofline import Peaks, step_s
 from warmturn.sim.costs.work import Real, Work
 from warmturn.sim.fitting.measurements import Benchmark
 from warmturn.sim.fitting.sketch import MISSED, TPOT, TTFT, condense, sketch
+from warmturn.sim.lengths import Lengths
 from warmturn.sim.loads import ROUNDS
-from warmturn.sim.setup import Lengths, batch_limits, layout_of
 
 _UNLIMITED = 2**40
 _ROUNDS_TO_SETTLE = 10

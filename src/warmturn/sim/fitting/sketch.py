@@ -42,10 +42,8 @@ def sketch(load: ClosedLoop, copies: int, seats: int, budget: int, room: int) ->
     while waiting or running or sent:
         while context + len(running) > room and len(running) > 1:
             _, victim = running.popitem()
-            victim.length, victim.left = (
-                victim.length + step - victim.since,
-                victim.left - (step - victim.since),
-            )
+            victim.length += step - victim.since
+            victim.left -= step - victim.since
             context, victim.computed = context - victim.length, 0
             waiting.appendleft(victim)
         decodes, held, started = len(running), context, list[_Request]()
@@ -57,26 +55,18 @@ def sketch(load: ClosedLoop, copies: int, seats: int, budget: int, room: int) ->
                 break
             chunk = min(request.length - request.computed, spare, budget)
             own_pairs = chunk * request.computed + chunk * chunk // 2
-            request.computed, spare, prompt = (
-                request.computed + chunk,
-                spare - chunk,
-                prompt + chunk,
-            )
-            largest, pairs, most_pairs = (
-                max(largest, chunk),
-                pairs + own_pairs,
-                max(most_pairs, own_pairs),
-            )
+            request.computed += chunk
+            spare -= chunk
+            prompt, largest = prompt + chunk, max(largest, chunk)
+            pairs, most_pairs = pairs + own_pairs, max(most_pairs, own_pairs)
             if request.computed < request.length:
                 break
             started.append(request)
         while ends and ends[0][1] not in running:
             heapq.heappop(ends)
-        steps = (
-            1
-            if prompt or sent or not ends
-            else min(ends[0][0] - step, max(1, (room - context) // decodes))
-        )
+        steps = 1
+        if ends and not (prompt or sent):  # Nothing changes until a reply ends or the cache fills.
+            steps = min(ends[0][0] - step, max(1, (room - context) // decodes))
         each, own = -(-decodes // copies), max(largest, prompt / copies)
         mean_context = (context + decodes * (steps - 1) / 2) * each / max(decodes, 1)
         weights = unanswered * steps / count, sent / count, shares * steps
@@ -88,10 +78,9 @@ def sketch(load: ClosedLoop, copies: int, seats: int, budget: int, room: int) ->
         step, context = step + steps, context + decodes * steps
         for request in started:
             waiting.popleft()
-            unanswered, shares = (
-                unanswered - (not request.answered),
-                shares + request.share * (not request.answered),
-            )
+            if not request.answered:
+                unanswered -= 1
+                shares += request.share
             request.length, request.left = request.length + 1, request.left - 1
             request.answered, request.since, serial = True, step, serial + 1
             running[serial], context = request, context + request.length

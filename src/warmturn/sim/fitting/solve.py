@@ -6,11 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from warmturn.sim.building import layout_of
+from warmturn.sim.costs.layout import Layout
 from warmturn.sim.costs.parameters import PRIORS, Parameters, ceiling, traits
 from warmturn.sim.costs.work import Real
 from warmturn.sim.fitting.measurements import Benchmark, Log
 from warmturn.sim.fitting.predict import Colocated, Disaggregated, Weighted
-from warmturn.sim.setup import Lengths, layout_of, prepare
+from warmturn.sim.lengths import Lengths
+from warmturn.sim.setup import prepare
 from warmturn.sim.simulation import Simulation
 from warmturn.sim.spans import Steps
 from warmturn.workload.driver import Pacing
@@ -77,10 +80,7 @@ class Part:
         sizes = Counter(groups)
         return cls(
             predictor,
-            [
-                traits(each, row.cluster.pools[0].engine)
-                for each, row in zip(predictor.layouts, rows, strict=True)
-            ],
+            _traits(predictor.layouts, rows),
             np.array([row.model for row in rows]),
             np.array([(row.ttft_s, row.tpot_s) for row in rows]).T,
             np.array(_NOISE)[:, None],
@@ -92,15 +92,17 @@ class Part:
         predictor = Logs(logs, parameters)
         return cls(
             predictor,
-            [
-                traits(each, log.cluster.pools[0].engine)
-                for each, log in zip(predictor.layouts, logs, strict=True)
-            ],
+            _traits(predictor.layouts, logs),
             np.array([log.model for log in logs]),
             np.array([(log.latency_s, log.tpot_s) for log in logs]).T,
             np.array(_LOG_NOISE)[:, None],
             np.ones(len(logs)),
         )
+
+
+def _traits(layouts: Sequence[Layout], runs: Sequence[Benchmark | Log]) -> list[list[str]]:
+    pairs = zip(layouts, runs, strict=True)
+    return [traits(layout, run.cluster.pools[0].engine) for layout, run in pairs]
 
 
 class Unknowns:

@@ -8,13 +8,15 @@ from itertools import combinations
 import msgspec
 import numpy as np
 
+from warmturn.sim.building import layout_of
 from warmturn.sim.costs.parameters import Coverage, Parameters, traits
 from warmturn.sim.costs.stored import EXACT, Accuracy
 from warmturn.sim.costs.work import Real
 from warmturn.sim.fitting.measurements import Benchmark, Log
 from warmturn.sim.fitting.predict import Colocated, Disaggregated
 from warmturn.sim.fitting.solve import Part, Unknowns, simulate_log, solve
-from warmturn.sim.setup import Lengths, layout_of, prepare
+from warmturn.sim.lengths import Lengths
+from warmturn.sim.setup import prepare
 from warmturn.sim.simulation import Simulation
 
 CLEARLY = 0.1  # Two measurements this far apart differ by more than between engine versions.

@@ -10,10 +10,10 @@ from warmturn.errors import ConfigError
 from warmturn.routing import RoutingSettings
 from warmturn.routing.settings import Policy
 from warmturn.sim.planning import engines
-from warmturn.sim.planning.crew import Crew, Progress
 from warmturn.sim.planning.estimates import Demand, Estimate
 from warmturn.sim.planning.families import Family, Kind
 from warmturn.sim.planning.kinds import kinds_of
+from warmturn.sim.planning.parallel import Progress, TaskRunner
 from warmturn.sim.planning.problem import Problem
 from warmturn.sim.planning.sizing import Task
 from warmturn.sim.planning.trials import Trial
@@ -68,12 +68,12 @@ class Search:
             self._left_out += engines.left_out(engine, problem.shape.experts > 0)
 
     def run(self, jobs: int, progress: Progress) -> Findings:
-        with closing(Crew(self._problem, self._sample, jobs, progress)) as crew:
+        with closing(TaskRunner(self._problem, self._sample, jobs, progress)) as runner:
 
             def stage(name: str, tasks: Iterable[Task], whole: bool = False) -> list[Trial]:
                 listed = list(tasks)
                 self._tried += [task.family for task in listed]
-                found = crew.run(name, listed, whole)
+                found = runner.run(name, listed, whole)
                 self._simulations += len(found)
                 return found
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from warmturn.cluster.adapters import Link, identify, link
-from warmturn.cluster.adapters.link import NotReady, count, part
+from warmturn.cluster.adapters.link import NotReady
+from warmturn.cluster.loose_json import count, part
 from warmturn.errors import InputError, WarmturnError
 from warmturn.flags import flag
 from warmturn.replay import run

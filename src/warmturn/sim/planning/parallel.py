@@ -18,10 +18,10 @@ Progress = Callable[[str, int, int], object]
 _given: list[tuple[Problem, Load]] = []  # In a child: the problem and its sample.
 
 
-class Crew:
+class TaskRunner:
     def __init__(self, problem: Problem, sample: Load, jobs: int, progress: Progress) -> None:
         self._given, self._progress = (problem, sample), progress
-        self._strangers = set(multiprocessing.active_children())
+        self._other_children = set(multiprocessing.active_children())
         self._pool = None
         if jobs > 1:
             context = multiprocessing.get_context("spawn")
@@ -51,7 +51,7 @@ class Crew:
                 "A process of the search was killed, perhaps for memory. Lower --jobs."
             ) from None
         except BaseException:
-            for child in set(multiprocessing.active_children()) - self._strangers:
+            for child in set(multiprocessing.active_children()) - self._other_children:
                 child.kill()
             raise
         return [trial for future in futures for trial in future.result()]
