@@ -18,10 +18,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
-from urllib.request import ProxyHandler, Request, build_opener
 
 from peer import PRECISIONS, Peer, add_peer_arguments, model_name
-from servers import WARMTURN, serving
+from servers import WARMTURN, post, serving
 
 from warmturn import LLM, GenerationConfig
 from warmturn.checkpoints import open_checkpoint
@@ -32,8 +31,6 @@ PARTS = ["transformers", "llama-server", "scaling"]
 THINGS = ["kettle", "lamp", "bicycle", "sofa", "camera", "tent", "printer", "coat", "drill", "desk"]
 FAULTS = ["came late", "arrived broken", "is the wrong size", "stopped working", "never came"]
 WISHES = ["Can I get a refund?", "What should I do now?", "Please send me another.", "Any advice?"]
-
-fetch = build_opener(ProxyHandler({})).open
 
 
 def make_chats(model: str, count: int, system_tokens: int) -> list[list[dict[str, str]]]:
@@ -98,10 +95,7 @@ def llama_seconds(
     fields = {"max_tokens": args.new_tokens, "temperature": 0, "top_k": 1, "ignore_eos": True}
 
     def ask(chat: list) -> dict:
-        body = json.dumps({"messages": chat, **fields}).encode()
-        url, headers = f"{server.url}/v1/chat/completions", {"Content-Type": "application/json"}
-        with fetch(Request(url, body, headers)) as reply:
-            return json.load(reply)["timings"]
+        return post(f"{server.url}/v1/chat/completions", {"messages": chat, **fields})["timings"]
 
     command = [peer.tool("llama-server"), "--host", "127.0.0.1", "-m", gguf, "-t", args.threads]
     command += ["-np", slots, "-c", context, "-fa", flash, "--no-kv-unified", "--cache-ram", 0]

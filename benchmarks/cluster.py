@@ -1,6 +1,6 @@
 """The router on the scaled coding-agent trace.
 
-python benchmarks/cluster.py mechanisms [--model M] [--only NAME ...] [--runs FOLDER]
+python benchmarks/cluster.py mechanisms [--model M] [--only NAME ...] [--keep FOLDER]
 python benchmarks/cluster.py hits --sglang-router PROGRAM [--model M] [--workers N ...]
 python benchmarks/cluster.py overhead [--model M]
 
@@ -210,7 +210,7 @@ def main() -> None:
         parts[run] = part = commands.add_parser(run.__name__, description=run.__doc__)
         part.set_defaults(run=run)
         part.add_argument("--model", default=MODEL)
-        part.add_argument("--runs", type=Path, help="keep the runs here, for `warmturn report`")
+        part.add_argument("--keep", type=Path, help="keep the runs here, for `warmturn report`")
     for run in (mechanisms, overhead):
         parts[run].add_argument("--quantization", default="int8")
     parts[mechanisms].add_argument("--only", nargs="+", choices=MECHANISMS, default=MECHANISMS)
@@ -224,7 +224,7 @@ def main() -> None:
     parts[overhead].add_argument("--no-pin", dest="pin", action="store_false")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        (folder := args.runs or Path(scratch)).mkdir(parents=True, exist_ok=True)
+        (folder := args.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
         args.run(args, folder)
 
 

@@ -171,10 +171,8 @@ class Trial:
 
 def cluster_file(folder: Path, name: str, args: argparse.Namespace) -> Path:
     counts = {"both": 2} if name == "pd-colo" else {"prefill": args.prefill, "decode": args.decode}
-    engine, server = (
-        {"threads": 1, "kv_cache_tokens": 16_384},
-        {"kv_transfer_timeout": args.timeout},
-    )
+    engine = {"threads": 1, "kv_cache_tokens": 16_384}
+    server = {"kv_transfer_timeout": args.timeout}
     cluster = Cluster(
         model=args.model,
         routing=RoutingSettings(**SET_UPS[name], idle_session_s=2 * args.timeout),

@@ -8,17 +8,10 @@ how far that run is from the bf16 file's. Errors are mean absolute differences i
 """
 
 import argparse
-import contextlib
-import http.client
 import json
 import multiprocessing
 import re
-import socket
-import subprocess
-import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
@@ -27,6 +20,7 @@ from statistics import fmean
 from typing import Any
 
 from peer import Peer
+from servers import post, serving
 
 from warmturn import LLM, GenerationConfig
 from warmturn.backends.native import NativeBackend
@@ -72,54 +66,14 @@ class Scores:
     peak_bytes: int
 
 
-@contextlib.contextmanager
-def llama_server(peer: Peer, gguf: Path, threads: int) -> Iterator[Callable[..., Any]]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-
-    def post(path: str, **body: object) -> Any:
-        with contextlib.closing(
-            http.client.HTTPConnection("127.0.0.1", port, timeout=300)
-        ) as connection:
-            connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
-            return json.load(connection.getresponse())
-
-    flags = [
-        "-m",
-        gguf,
-        "--host",
-        "127.0.0.1",
-        "--port",
-        port,
-        "-t",
-        threads,
-        "-np",
-        1,
-        "--offline",
-    ]
-    command = [str(word) for word in (peer.tool("llama-server"), *flags, "-c", 1024)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            while server.poll() is None:
-                with contextlib.suppress(ConnectionError):
-                    if "tokens" in post("/tokenize", content="ready?"):
-                        break
-                time.sleep(0.1)
-            else:
-                sys.exit(f"llama-server could not load {gguf}.")
-            yield post
-        finally:
-            server.terminate()
-
-
-def theirs(post: Callable[..., Any], tokens: int) -> tuple[list[Answer], list[list[int]]]:
-    texts = [*(post("/apply-template", messages=chat)["prompt"] for chat in CHATS), TEXT]
-    ids = [post("/tokenize", content=text, add_special=True)["tokens"] for text in texts]
+def theirs(url: str, tokens: int) -> tuple[list[Answer], list[list[int]]]:
+    texts = [post(f"{url}/apply-template", {"messages": chat})["prompt"] for chat in CHATS]
+    bodies = ({"content": text, "add_special": True} for text in [*texts, TEXT])
+    ids = [post(f"{url}/tokenize", body)["tokens"] for body in bodies]
     answers = []
     for prompt in ids[:-1]:
         options = {"n_predict": tokens, "temperature": 0, "n_probs": 1, "return_tokens": True}
-        reply = post("/completion", prompt=prompt, **options)
+        reply = post(f"{url}/completion", {"prompt": prompt, **options})
         # It gives no probability for a token that is part of a character, so stop before one.
         pairs = zip(reply["completion_probabilities"], reply["tokens"], strict=False)
         steps = [step for step, _ in takewhile(lambda pair: pair[0]["id"] == pair[1], pairs)]
@@ -148,8 +102,9 @@ def ours(gguf: Path, answers: list[Answer], options: dict[str, Any]) -> Scores:
 
 
 def compare(peer: Peer, gguf: Path, full: Path, tokens: int, threads: int) -> list[str]:
-    with llama_server(peer, gguf, threads) as post:
-        answers, ids = theirs(post, tokens)
+    flags = ["-m", gguf, "--host", "127.0.0.1", "-t", threads, "-np", 1, "-c", 1024, "--offline"]
+    with serving(peer.tool("llama-server"), *flags) as server:
+        answers, ids = theirs(server.url, tokens)
     usual, float32 = {"threads": threads}, {"threads": threads, "dtype": "float32"}
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         mine, exact, unquantised = (

@@ -13,11 +13,10 @@ import secrets
 import signal
 import tempfile
 import time
-import urllib.request
 from itertools import takewhile
 from pathlib import Path
 
-from servers import WARMTURN, get, print_markdown, serving
+from servers import WARMTURN, get, post, print_markdown, serving, turn
 
 from warmturn.core.retention import RANKS, Retention
 from warmturn.kv.orders import ORDERS_HEADER, PASS_HEADER
@@ -25,7 +24,6 @@ from warmturn.kv.secret import SECRET_VARIABLE, cluster_pass
 from warmturn.workload.readers import read_trace
 
 JOINED = {64: 32}  # By block size: how many are taken as one, for speed.
-DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 SHARES = (0.03, 0.1, 0.3)
 
 
@@ -69,17 +67,11 @@ def eviction(paths: list[str]) -> None:
     print_markdown(rows)
 
 
-def turn(url: str, ids: list[int], headers: dict[str, str] | None = None) -> tuple[dict, float]:
-    sampling = {"max_new_tokens": 16, "sampling_seed": 1, "ignore_eos": True}
-    body = {"input_ids": ids, "sampling_params": sampling, "return_logprob": True, "stream": True}
-    request = urllib.request.Request(f"{url}/generate", json.dumps(body).encode(), headers or {})
+def timed_turn(url: str, ids: list[int], headers: dict | None = None) -> tuple[dict, float]:
+    """The reply's `meta_info`, and the seconds to its first token."""
     began = time.monotonic()
-    with DIRECT.open(request) as reply:
-        lines = [reply.readline()]
-        first = time.monotonic() - began
-        lines += reply.readlines()
-    last = [line for line in lines if line.startswith(b"data: {")][-1]
-    return json.loads(last[6:])["meta_info"], first
+    times, about = turn(url, ids, 16, headers)
+    return about, times[0] - began
 
 
 def restart(model: str, tokens: int) -> None:
@@ -88,15 +80,15 @@ def restart(model: str, tokens: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         command = [*WARMTURN, "serve", model, "--quantization", "int8"]
         with serving(*command, "--kv-cache-dir", folder) as server:
-            answer = turn(server.url, prompt)[0]["output_token_logprobs"]
+            answer = timed_turn(server.url, prompt)[0]["output_token_logprobs"]
             time.sleep(2)
             os.kill(server.pid, signal.SIGKILL)
         prompt += [token for _, token, _ in answer] + more
         with serving(*command, "--kv-cache-dir", folder) as server:
-            turns = {"After kill -9": turn(server.url, prompt)}
+            turns = {"After kill -9": timed_turn(server.url, prompt)}
             stored = json.loads(get(f"{server.url}/stats"))["kv_disk_bytes"]
         with serving(*command) as server:
-            turns["Without the disk tier"] = turn(server.url, prompt)
+            turns["Without the disk tier"] = timed_turn(server.url, prompt)
     cold = turns["Without the disk tier"][0]["output_token_logprobs"]
     rows = [
         {
@@ -123,14 +115,14 @@ def handover(model: str, tokens: int) -> None:
         serving(*command, "--role=decode", "--enable-sleep-mode") as decode,
     ):
         orders = {PASS_HEADER: cluster_pass(), ORDERS_HEADER: json.dumps({"prefill": prefill.url})}
-        answers = [turn(decode.url, prompt, orders)[0], turn(prefill.url, prompt)[0]]
+        answers = [timed_turn(decode.url, prompt, orders)[0], timed_turn(prefill.url, prompt)[0]]
         stats = json.loads(get(f"{decode.url}/stats"))
         print({name: stats[f"kv_{name}"] for name in ("received_blocks", "fallbacks")})
         print(f"Awake: {resident_mb(decode.pid)} MB")
         for route in ("sleep", "wake_up"):
-            DIRECT.open(f"{decode.url}/{route}", b"").close()
+            post(f"{decode.url}/{route}", {})
             print(f"After /{route}: {resident_mb(decode.pid)} MB")
-        answers.append(turn(decode.url, prompt)[0])
+        answers.append(timed_turn(decode.url, prompt)[0])
     print(f"Cached after waking: {answers[-1]['cached_tokens']:,} of {tokens:,}")
     print("Same bits:", len({str(about["output_token_logprobs"]) for about in answers}) == 1)
 

@@ -4,18 +4,16 @@ Each layout runs with a drafter and a cache small enough to preempt, and then lo
 """
 
 import argparse
-import json
 import os
 import re
 import signal
 import sys
 import time
-import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from servers import WARMTURN, Running, get, print_markdown, serving
+from servers import WARMTURN, Running, get, post, print_markdown, serving
 
 TOLERANCE = 1e-3
 TOPICS = ["the sea", "a steam engine", "the French Revolution", "bread", "a violin", "Saturn"]
@@ -31,11 +29,7 @@ REQUEST = {
 
 def ask(server: Running) -> tuple[list[str], np.ndarray]:
     """Each reply, and the five highest log-probabilities at each of its tokens."""
-    headers = {"Content-Type": "application/json"}
-    request = urllib.request.Request(
-        f"{server.url}/v1/completions", json.dumps(REQUEST).encode(), headers
-    )
-    choices = json.loads(get(request))["choices"]
+    choices = post(f"{server.url}/v1/completions", REQUEST)["choices"]
     tops = [top for choice in choices for top in choice["logprobs"]["top_logprobs"]]
     ranked = [(sorted(top.values(), reverse=True) + [0] * 5)[:5] for top in tops]
     return [choice["text"] for choice in choices], np.array(ranked)

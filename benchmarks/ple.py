@@ -13,7 +13,6 @@ import shutil
 import sys
 import tempfile
 import time
-import urllib.request
 from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
@@ -21,7 +20,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 from safetensors.numpy import load_file
-from servers import WARMTURN, print_markdown, serving
+from servers import WARMTURN, post, print_markdown, serving
 
 ROW = 160  # Values in a row, as in the published models.
 HEADS = 2
@@ -65,11 +64,8 @@ def complete(url: str, seed: int, length: int, new: int) -> tuple[list[float], f
     """The log-probabilities of the reply, and the seconds that it took."""
     prompt = np.random.default_rng(seed).integers(3, 300, length).tolist()
     body = {"prompt": prompt, "max_tokens": new, "seed": seed, "logprobs": 0, "ignore_eos": True}
-    headers = {"Content-Type": "application/json"}
-    request = urllib.request.Request(f"{url}/v1/completions", json.dumps(body).encode(), headers)
     start = time.perf_counter()
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
-        [choice] = json.load(response)["choices"]
+    [choice] = post(f"{url}/v1/completions", body)["choices"]
     return choice["logprobs"]["token_logprobs"], time.perf_counter() - start
 
 

@@ -6,13 +6,12 @@ python benchmarks/prediction.py --threads 2 --mechanisms pd-colo
 
 import argparse
 import json
-import subprocess
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
 
-from servers import WARMTURN, print_markdown, replay, serving
+from servers import WARMTURN, print_markdown, replay, serving, warmturn
 
 from warmturn.sim.loads import ClosedLoop
 from warmturn.workload.synth import AgentLoad, synthesize
@@ -25,11 +24,6 @@ FIGURES = {
     "Median TTFT, ms": lambda summary: summary["ttft_s"]["p50"] * 1000,
     "Median TPOT, ms": lambda summary: summary["tpot_s"]["p50"] * 1000,
 }
-
-
-def warmturn(*words: object) -> dict:
-    command = [str(word) for word in (*WARMTURN, *words, "--json")]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
 def cluster_file(folder: Path, model: str, mechanism: str) -> Path:
@@ -82,10 +76,8 @@ def compare(arguments: argparse.Namespace, folder: Path) -> None:
                 row = {"Cluster": mechanism, "Load": trace.stem}
                 for label, figure in FIGURES.items():
                     reals, predicted = [figure(live) for live in lives], figure(simulated)
-                    shown, error = (
-                        ", ".join(f"{x:,.1f}" for x in reals),
-                        predicted / fmean(reals) - 1,
-                    )
+                    shown = ", ".join(f"{real:,.1f}" for real in reals)
+                    error = predicted / fmean(reals) - 1
                     row[label] = f"{shown} / {predicted:,.1f} ({error:+.1%})"
                 rows.append(row)
     print("Live / simulated (error)")

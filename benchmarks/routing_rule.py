@@ -1,20 +1,24 @@
 """kvcache-centric's estimating rule against its thresholds, in the simulator.
 
 python benchmarks/routing_rule.py CONFIG.json TRACE --concurrency 4 16
+
+Requests that fail, such as those too long for a worker's KV cache, are listed on stderr.
 """
 
 import argparse
+import sys
 from dataclasses import replace
 from pathlib import Path
 
-from warmturn.cli.trace_flags import DEFAULT_READING, load_trace
+from servers import print_markdown
+
 from warmturn.cluster.file import Cluster, Pool
-from warmturn.results.summary import Slo
 from warmturn.routing import RoutingSettings
 from warmturn.sim.lengths import Lengths
 from warmturn.sim.setup import prepare
 from warmturn.sim.simulation import Simulation
 from warmturn.workload.driver import Pacing
+from warmturn.workload.readers import read_trace
 
 
 def main() -> None:
@@ -30,7 +34,7 @@ def main() -> None:
         "--harm-weight", type=float, nargs="+", default=[RoutingSettings.harm_weight]
     )
     arguments = parser.parse_args()
-    trace = load_trace(arguments.trace, DEFAULT_READING)
+    trace = read_trace(arguments.trace)
     trace = replace(trace, requests=trace.requests[: arguments.requests])
     pools = tuple(
         Pool(role=role, count=getattr(arguments, role), hardware=arguments.hardware)
@@ -40,26 +44,25 @@ def main() -> None:
     rules |= {
         f"estimate {w}": {"rule": "estimate", "harm_weight": w} for w in arguments.harm_weight
     }
-    print(
-        "| in flight | rule | TTFT p50, mean, p90 (ms) | TPOT mean, p99 (ms) | tokens/s | errors |"
-    )
+    rows, failures = [], {}
     for concurrency in arguments.concurrency:
         for name, rule in rules.items():
             routing = RoutingSettings(mechanism="kvcache-centric", **rule)
             cluster = Cluster(model=arguments.model, routing=routing, pools=pools)
             setup = prepare(cluster, Lengths.of(trace.requests))
-            run = Simulation(setup, trace, Pacing(False, 1.0, concurrency)).run(
-                None, Slo(None, None)
-            )
-            first = ", ".join(
-                f"{1000 * s:,.0f}" for s in (run.ttft_s.p50, run.ttft_s.mean, run.ttft_s.p90)
-            )
-            later = ", ".join(f"{1000 * s:.1f}" for s in (run.tpot_s.mean, run.tpot_s.p99))
-            print(
-                f"| {concurrency} | {name} | {first} | {later} "
-                f"| {run.output_tokens_per_s:,.0f} | {run.errors} |",
-                flush=True,
-            )
+            simulation = Simulation(setup, trace, Pacing(False, 1.0, concurrency))
+            run = simulation.run()
+            failures |= {row.request_id: row.error for row in simulation.records if row.error}
+            row = {"Rule": name, "In flight": str(concurrency)}
+            for figure in ("p50", "mean", "p90"):
+                row[f"TTFT {figure}, ms"] = f"{1000 * getattr(run.ttft_s, figure):,.0f}"
+            for figure in ("mean", "p99"):
+                row[f"TPOT {figure}, ms"] = f"{1000 * getattr(run.tpot_s, figure):.1f}"
+            row["Tokens/s"], row["Errors"] = f"{run.output_tokens_per_s:,.0f}", str(run.errors)
+            rows.append(row)
+    for request, error in failures.items():
+        print(f"{request}: {error}", file=sys.stderr)
+    print_markdown(rows)
 
 
 if __name__ == "__main__":

@@ -9,8 +9,9 @@ import time
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from http.client import HTTPResponse
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 AGENT_TRACE = Path(__file__).parent / "data" / "agents.jsonl.gz"  # See data/README.md.
 AGENT_CONTEXT = 5120  # Holds the trace's longest prompt and its reply.
@@ -18,6 +19,7 @@ AGENT_CACHE_TOKENS = 32_768  # Holds every session's history, if little is waste
 WARMTURN = (sys.executable, "-m", "warmturn")
 METRONOME = (sys.executable, Path(__file__).with_name("metronome.py"))
 START_TIMEOUT_S = 600  # A first start may download the model.
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class Running(NamedTuple):
@@ -57,9 +59,36 @@ def serving(*command: object) -> Iterator[Running]:
 
 
 def get(url: str, timeout: float = 600) -> str:
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(url, timeout=timeout) as response:
+    with _DIRECT.open(url, timeout=timeout) as response:
         return response.read().decode()
+
+
+def _send(url: str, body: dict, headers: dict[str, str] | None = None) -> HTTPResponse:
+    headers = {"Content-Type": "application/json", **(headers or {})}
+    return _DIRECT.open(urllib.request.Request(url, json.dumps(body).encode(), headers))
+
+
+def post(url: str, body: dict) -> Any:
+    """The reply's JSON, or None if it is empty."""
+    with _send(url, body) as response:
+        return json.loads(response.read() or "null")
+
+
+def stream(url: str, body: dict, headers: dict[str, str] | None = None) -> list[tuple[float, dict]]:
+    """Each event, after the `time.monotonic()` at which it came. They are parsed afterwards."""
+    with _send(url, body | {"stream": True}, headers) as response:
+        lines = [(time.monotonic(), line) for line in response if line.startswith(b"data: {")]
+    return [(when, json.loads(line[6:])) for when, line in lines]
+
+
+def turn(
+    url: str, ids: list[int], count: int, headers: dict[str, str] | None = None
+) -> tuple[list[float], dict]:
+    """A seeded reply from /generate: when each event came, and the last one's `meta_info`."""
+    sampling = {"max_new_tokens": count, "sampling_seed": 1, "ignore_eos": True}
+    body = {"input_ids": ids, "sampling_params": sampling, "return_logprob": True}
+    events = stream(f"{url}/generate", body, headers)
+    return [when for when, _ in events], events[-1][1]["meta_info"]
 
 
 def _healthy(url: str) -> bool:
@@ -85,6 +114,13 @@ def replay(trace: object, url: str, output: Path, *flags: object) -> dict:
     if done.returncode or (summary := json.loads(done.stdout))["errors"]:
         sys.exit(f"The replay against {url} failed.")
     return summary
+
+
+def warmturn(*words: object) -> dict:
+    """What a command prints with --json."""
+    command = [str(word) for word in (*WARMTURN, *words, "--json")]
+    done = subprocess.run(command, capture_output=True, text=True)
+    return json.loads(done.stdout) if done.returncode == 0 else sys.exit(done.stderr)
 
 
 def print_markdown(rows: list[dict[str, str]]) -> None:

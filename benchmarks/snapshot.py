@@ -6,24 +6,20 @@ python benchmarks/snapshot.py compiled [--model MODEL]
 """
 
 import argparse
-import json
 import os
 import random
 import signal
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from peer import Peer, model_name
-from servers import WARMTURN, print_markdown, serving
+from servers import WARMTURN, print_markdown, serving, stream, turn, warmturn
 
-DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 REPLY_TOKENS, ADDED_TOKENS, DECODED_TOKENS, REPEATS = 8, 20, 24, 3
 
 
@@ -31,37 +27,17 @@ def tokens(count: int, seed: int) -> list[int]:
     return random.Random(seed).choices(range(100, 300), k=count)
 
 
-def stream(url: str, body: dict) -> list[tuple[float, dict]]:
-    """Each event, and when it came."""
-    content = json.dumps(body | {"stream": True}).encode()
-    request = urllib.request.Request(url, content, {"Content-Type": "application/json"})
-    with DIRECT.open(request) as reply:
-        lines = [(time.monotonic(), line) for line in reply if line.startswith(b"data: {")]
-    return [(when, json.loads(line[6:])) for when, line in lines]
-
-
-def turn(url: str, ids: list[int], count: int = REPLY_TOKENS) -> tuple[list[float], dict]:
-    sampling = {"max_new_tokens": count, "sampling_seed": 1, "ignore_eos": True}
-    body = {"input_ids": ids, "sampling_params": sampling, "return_logprob": True}
-    events = stream(f"{url}/generate", body)
-    return [when for when, _ in events], events[-1][1]["meta_info"]
-
-
 def decode_speed(url: str) -> float:
     times = turn(url, tokens(2, 2), DECODED_TOKENS)[0]
     return (DECODED_TOKENS - 1) / (times[-1] - times[0])
 
 
-def snapshot(*words: object) -> dict:
-    command = [*WARMTURN, "snapshot", *map(str, words), "--json"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    return json.loads(done.stdout) if done.returncode == 0 else sys.exit(done.stderr)
-
-
 @contextmanager
 def restored(folder: Path) -> Iterator[dict]:
     began = time.monotonic()
-    about = snapshot("restore", folder, "--port", 0, "--log-file", folder.with_suffix(".log"))
+    about = warmturn(
+        "snapshot", "restore", folder, "--port", 0, "--log-file", folder.with_suffix(".log")
+    )
     try:
         yield about | {"began": began, "listening": time.monotonic() - began}
     finally:
@@ -84,7 +60,7 @@ def phases(about: dict) -> str:
 
 def next_turn(folder: Path, name: str, ids: list[int], original: dict) -> dict[str, str]:
     with restored(folder) as server:
-        times, about = turn(server["url"], ids)
+        times, about = turn(server["url"], ids, REPLY_TOKENS)
     same = about["output_token_logprobs"] == original["output_token_logprobs"]
     row = {
         "Start": name,
@@ -103,14 +79,15 @@ def conversation(size: str, length: int, methods: list[str], root: Path) -> None
     ids, began, rows = tokens(length, 0), time.monotonic(), []
     with serving(*WARMTURN, "serve", model_name(size), "--quantization", "int8") as cold:
         listening = time.monotonic() - began
-        times, about = turn(cold.url, ids)
+        times, about = turn(cold.url, ids, REPLY_TOKENS)
         print(f"Cold: listening in {listening:.2f} s, first token in {times[0] - began:.2f} s")
         ids += [token for _, token, _ in about["output_token_logprobs"]] + tokens(ADDED_TOKENS, 1)
         for method in methods:
             began, flags = time.monotonic(), ("--from", cold.url, "--method", method)
-            size_bytes = snapshot("create", "--snapshot-dir", root / method, *flags)["bytes"]
-            print(f"Made {method}: {size_bytes / 1e9:.2f} GB in {time.monotonic() - began:.0f} s")
-        original = turn(cold.url, ids)[1]
+            made = warmturn("snapshot", "create", "--snapshot-dir", root / method, *flags)
+            gigabytes = made["bytes"] / 1e9
+            print(f"Made {method}: {gigabytes:.2f} GB in {time.monotonic() - began:.0f} s")
+        original = turn(cold.url, ids, REPLY_TOKENS)[1]
         for method in methods:
             folder = root / method
             rows += [next_turn(folder, f"{method}, warm", ids, original) for _ in range(REPEATS)]
@@ -128,7 +105,7 @@ def conversation(size: str, length: int, methods: list[str], root: Path) -> None
 def llama(peer: Peer, size: str, length: int) -> None:
     flags = ["-m", peer.gguf(size, "int8"), "-c", length + 256, "-np", 1, "-t", os.cpu_count()]
     began = time.monotonic()
-    with serving(peer.tool("llama-server"), *flags) as server:
+    with serving(peer.tool("llama-server"), "--host", "127.0.0.1", *flags) as server:
         listening = time.monotonic() - began
         events = stream(f"{server.url}/completion", {"prompt": tokens(length, 0), "n_predict": 1})
     print(
@@ -144,9 +121,9 @@ def compiled(model: str, methods: list[str], root: Path) -> None:
     began = time.monotonic()
     with serving(*WARMTURN, "serve", *flags) as cold:
         print(f"Cold: listening in {time.monotonic() - began:.2f} s")
-        original = turn(cold.url, tokens(30, 0))[1]
+        original = turn(cold.url, tokens(30, 0), REPLY_TOKENS)[1]
     for method in methods:
-        snapshot("create", *flags, "--snapshot-dir", root / method, "--method", method)
+        warmturn("snapshot", "create", *flags, "--snapshot-dir", root / method, "--method", method)
     os.environ["XDG_CACHE_HOME"] = str(root / "empty")
     print_markdown([next_turn(root / m, m, tokens(30, 0), original) for m in methods])
     for method in methods:

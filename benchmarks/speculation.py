@@ -9,18 +9,15 @@ whose speed drifts treats them alike. Speeds count from a reply's first token to
 import argparse
 import difflib
 import inspect
-import json
 import os
 import textwrap
-import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
 from peer import PRECISIONS, Peer, model_name
-from servers import WARMTURN, print_markdown, serving
+from servers import WARMTURN, print_markdown, serving, stream
 
 FILE = "\n\n\n".join(inspect.getsource(f).strip() for f in (textwrap.shorten, textwrap.indent))
 REWRITE = (
@@ -52,22 +49,14 @@ def ask(url: str, prompt: str, max_tokens: int) -> Reply:
         "messages": [{"role": "user", "content": prompt}],
         "max_tokens": max_tokens,
         "temperature": 0,
-        "stream": True,
         "stream_options": {"include_usage": True},
     }
-    headers = {"Content-Type": "application/json"}
-    request = urllib.request.Request(
-        f"{url}/v1/chat/completions", json.dumps(body).encode(), headers
-    )
     pieces, times, tokens = [], [], 0
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
-        for line in response:
-            if line.startswith(b"data: {"):
-                event = json.loads(line[6:])
-                tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
-                if event["choices"] and (piece := event["choices"][0]["delta"].get("content")):
-                    pieces.append(piece)
-                    times.append(time.perf_counter())
+    for when, event in stream(f"{url}/v1/chat/completions", body):
+        tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
+        if event["choices"] and (piece := event["choices"][0]["delta"].get("content")):
+            pieces.append(piece)
+            times.append(when)
     return Reply("".join(pieces), tokens, times[0], times[-1])
 
 

@@ -1,6 +1,6 @@
 """How fast `trace stats` reads, and how much load `replay` can measure on one core.
 
-python benchmarks/traces.py [--requests 1000000] [--streams 1000] [--files FOLDER]
+python benchmarks/traces.py [--requests 1000000] [--streams 1000] [--keep FOLDER]
 """
 
 import argparse
@@ -85,11 +85,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=1_000_000, help="0 skips the reading")
     parser.add_argument("--streams", type=int, default=1000, help="0 skips the streaming")
-    parser.add_argument("--files", type=Path, help="keep the generated traces in this folder")
+    parser.add_argument("--keep", type=Path, help="keep the generated traces in this folder")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if args.requests:
-            traces = make_traces(args.files or Path(scratch), args.requests)
+            traces = make_traces(args.keep or Path(scratch), args.requests)
             print_markdown([reading(name, trace) for name, trace in traces.items()])
             print()
         if args.streams:
