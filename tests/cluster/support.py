@@ -8,29 +8,22 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from contextlib import AsyncExitStack, suppress
 from dataclasses import fields
 
-from tests.server.support import Client, free_port
+from tests.engine.puppet import eventually
+from tests.server.support import Client
+from tests.support import free_port
 from warmturn.cli import build_app
 from warmturn.cluster.options import RouterOptions
 from warmturn.cluster.report import ROUTE_COMMENT, ROUTE_HEADER
 from warmturn.cluster.service import routing
-from warmturn.kv.orders import MARK_PREFIX, PASS_HEADER
-from warmturn.kv.secret import SECRET_VARIABLE, cluster_pass
+from warmturn.kv.orders import MARK_PREFIX
+from warmturn.kv.secret import SECRET_VARIABLE
 from warmturn.routing import RoutingSettings
 
 TOLD = {ROUTE_HEADER: "1"}
 _OPTIONS = {field.name for field in fields(RouterOptions)}
-
-
-def until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return result
 
 
 def told(reply):
@@ -42,10 +35,6 @@ def told(reply):
 def parsed(arguments):
     """What a command would be called with."""
     return build_app().parse_args(arguments, exit_on_error=False)[1].arguments
-
-
-def holdings(worker):
-    return worker.ok("/kv/holdings", headers={PASS_HEADER: cluster_pass()})
 
 
 class OnThread:
@@ -93,7 +82,7 @@ class Routed(Client, OnThread):
         async def check():
             self.router.check_invariants()
 
-        until(lambda: not self.ok("/stats")["open_requests"])
+        eventually(lambda: not self.ok("/stats")["open_requests"])
         assert not any(self.workers("reserved_tokens") + self.workers("requests"))
         self.run(check())
 
@@ -119,7 +108,7 @@ class Process(Client):
             with suppress(OSError):
                 return self.ask("/health").status == 200
 
-        until(ready)
+        eventually(ready)
         return self
 
     def signal(self, number):

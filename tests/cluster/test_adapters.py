@@ -5,7 +5,8 @@ import json
 import pytest
 
 from tests.cluster.fakes import Fake, Sglang, Vllm
-from tests.cluster.support import told, until
+from tests.cluster.support import told
+from tests.engine.puppet import eventually
 from warmturn.errors import ConfigError
 from warmturn.routing import modes
 
@@ -61,7 +62,7 @@ def test_a_refusal_by_prefill_is_a_prompt_error_and_frees_decode(fake, route, me
     reply = router.ask("/generate", {"input_ids": [1, 2, 3], "stream": streamed})
     assert (reply.status, reply.message) == (400, "the prompt is too long")
     assert ("session_params" in decode.bodies[0]) == (mechanism == "kvcache-centric")
-    until(lambda: not decode.open and not decode.sessions)
+    eventually(lambda: not decode.open and not decode.sessions)
     router.settle()
     assert not router.router.sessions
 
@@ -72,7 +73,7 @@ def test_a_failing_sglang_prefill_worker_is_replaced(fake, route):
     router = route(prefill=[failing, spare], decode=[decode], policy="round-robin", **PD)
     routed = told(router.ask("/generate", {"input_ids": [1, 2, 3]}))
     assert (routed["prefill_worker"], routed["attempts"]) == ("prefill-1", 2)
-    until(lambda: not decode.open)
+    eventually(lambda: not decode.open)
 
 
 @pytest.mark.parametrize("admission", ["router", "worker"])
@@ -102,7 +103,7 @@ def test_a_whole_sglang_worker_gets_only_new_tokens_until_it_restarts(fake, rout
     assert [turn(1, 2), turn(9), turn(1)] == [2, 1, 10]  # The last begins as a BOS would.
     assert len(worker.sessions) == 1
     worker.sessions, worker.started = {}, 2.0
-    until(lambda: router.workers("sessions") == [0] and router.workers("up") == [True])
+    eventually(lambda: router.workers("sessions") == [0] and router.workers("up") == [True])
     assert turn(9) == 14
 
 
@@ -160,7 +161,7 @@ def test_vllm_prefills_one_token_and_decode_gets_its_parameters_whole(fake, rout
 
 def test_vllm_reports_its_size_and_other_traffic(fake, route):
     router = route(fake(Vllm, running=7), fake(Vllm), policy="least-loaded", health_interval=0.02)
-    until(lambda: router.workers("other_requests") == [7, 0])
+    eventually(lambda: router.workers("other_requests") == [7, 0])
     assert router.workers("capacity_tokens") == [16_000] * 2
     assert told(router.ask("/v1/completions", {"prompt": "x"}))["decode_worker"] == "worker-1"
 

@@ -10,9 +10,11 @@ from contextlib import suppress
 
 import pytest
 
-from tests.cluster.support import TOLD, told, until
+from tests.cluster.support import TOLD, told
 from tests.cluster.test_router import cached, chat, history
-from tests.server.support import Client, free_port
+from tests.engine.puppet import eventually
+from tests.server.support import Client
+from tests.support import free_port
 from warmturn.errors import ConfigError
 
 PROGRAM, MODEL = os.environ.get("LLAMA_SERVER"), os.environ.get("LLAMA_SERVER_MODEL")
@@ -35,7 +37,7 @@ def servers():
             return all(client.ask("/health").status == 200 for client in clients)
 
     try:
-        until(ready)
+        eventually(ready)
         yield clients
     finally:
         for client in clients:
@@ -47,7 +49,7 @@ def test_chats_return_to_their_worker_and_are_recorded(servers, route, tmp_path)
     router = route(*servers, record_trace=tmp_path / "trace.jsonl", health_interval=0.1)
     assert router.workers("engine") == ["llama.cpp"] * 2
     assert router.workers("capacity_tokens") == [2048] * 2
-    until(lambda: router.workers("kv_usage") == [0, 0])  # Both have reported their load.
+    eventually(lambda: router.workers("kv_usage") == [0, 0])  # Both have reported their load.
     chats = [history(seed, 40) for seed in range(2)]
     firsts, seconds = ([chat(router, messages) for messages in chats] for _ in range(2))
     assert [told(reply)["decode_worker"] for reply in firsts + seconds] == [

@@ -1,6 +1,6 @@
 """The router's page, in headless Chromium."""
 
-from tests.cluster.support import until
+from tests.engine.puppet import eventually
 from tests.kv.support import body
 from tests.server.test_page import browser  # noqa: F401
 from warmturn.routing import modes
@@ -15,8 +15,8 @@ def test_it_shows_workers_residency_and_modes_as_text(serve, route, browser):  #
     def text(id):
         return browser.find_element("id", id).text
 
-    until(lambda: text("status") == "Enter the API key.")
+    eventually(lambda: text("status") == "Enter the API key.")
     browser.find_element("id", "key").send_keys("k")
-    until(lambda: text("status") == "ok")
+    eventually(lambda: text("status") == "ok")
     assert "decode-0" in text("workers") and "108 of 16,384 tokens" in text("workers")
     assert modes.FIRST.seed in text("modes") and "<img src=x>" in text("refusals")

@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.cluster.support import Process, holdings, told, until
-from tests.kv.support import bits, body, continued
+from tests.cluster.support import Process, told
+from tests.engine.puppet import eventually
+from tests.kv.support import bits, body, continued, holdings
 from tests.tiny import tiny_model
 from warmturn.cli import main
 from warmturn.routing import modes
@@ -79,7 +80,7 @@ def test_every_mechanism_gives_the_bits_of_one_engine(processes, serve, route, f
     assert all(moved["disaggregated"])
     assert sum(moved["centric"]) <= sum(moved["reuse"]) < sum(moved["disaggregated"])
     for worker in workers:
-        until(lambda w=worker: not any(map(holdings(w).get, ("leases", "used_tokens"))))
+        eventually(lambda w=worker: not any(map(holdings(w).get, ("leases", "used_tokens"))))
 
 
 def test_replay_routes_to_bare_workers_and_records_how(processes, tmp_path):
@@ -117,13 +118,13 @@ def test_a_frozen_prefill_worker_costs_only_time(processes, serve, route):
     prefill.signal(signal.SIGSTOP)
     try:
         assert bits(router.ok("/generate", request)) == bits(serve().ok("/generate", request))
-        until(lambda: router.workers("state")[0] == "down")
+        eventually(lambda: router.workers("state")[0] == "down")
     finally:
         prefill.signal(signal.SIGCONT)
-    until(lambda: router.workers("state") == ["up", "up"])
+    eventually(lambda: router.workers("state") == ["up", "up"])
     router.settle()
     for worker in (prefill, decode):
-        until(lambda w=worker: not any(map(holdings(w).get, ("leases", "used_tokens"))))
+        eventually(lambda w=worker: not any(map(holdings(w).get, ("leases", "used_tokens"))))
 
 
 def test_the_command_resumes_the_stream_of_a_frozen_and_of_a_killed_worker(serve):
@@ -136,7 +137,7 @@ def test_the_command_resumes_the_stream_of_a_frozen_and_of_a_killed_worker(serve
 
     def resumed_after(then):
         """False if the worker had written all of its reply before it could be stopped."""
-        until(lambda: all(worker["up"] for worker in router.ok("/workers")["workers"]))
+        eventually(lambda: all(worker["up"] for worker in router.ok("/workers")["workers"]))
         before = router.ok("/stats")["counters"]["resumes"]
         response = router.send("/v1/completions", request | {"stream": True}).getresponse()
         start = response.readline()
@@ -153,10 +154,12 @@ def test_the_command_resumes_the_stream_of_a_frozen_and_of_a_killed_worker(serve
 
     try:
         router.wait()
-        until(lambda: resumed_after(signal.SIGSTOP))
+        eventually(lambda: resumed_after(signal.SIGSTOP))
         for worker in workers:
-            until(lambda w=worker: not any(map(holdings(w).get, ("open_requests", "used_tokens"))))
-        until(lambda: resumed_after(signal.SIGKILL))
+            eventually(
+                lambda w=worker: not any(map(holdings(w).get, ("open_requests", "used_tokens")))
+            )
+        eventually(lambda: resumed_after(signal.SIGKILL))
         stats = router.ok("/stats")
         assert not any(w["reserved_tokens"] or w["requests"] for w in stats["workers"])
         router.signal(signal.SIGTERM)

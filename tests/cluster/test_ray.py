@@ -13,9 +13,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster.support import until
+from tests.engine.puppet import eventually
 from tests.kv.support import bits, body
-from tests.server.support import free_port
+from tests.support import free_port
 from tests.tiny import tiny_model
 from warmturn.backends.ray_cluster import joined
 from warmturn.errors import ConfigError
@@ -129,7 +129,7 @@ def test_workers_are_spread_restarted_moved_and_never_left_behind(nodes, serve, 
 
     def up():
         process = head.start(sys.executable, "-m", "warmturn", "up", path, "--ray", ADDRESS)
-        until(lambda: process.poll() is not None or head.ask("/health"), 240)
+        eventually(lambda: process.poll() is not None or head.ask("/health"), 240)
         assert process.poll() is None
         return process
 
@@ -150,12 +150,12 @@ def test_workers_are_spread_restarted_moved_and_never_left_behind(nodes, serve, 
 
     other.run("kill", "-KILL", *other.workers())
     answers_exactly()
-    until(lambda: places() == [(HEAD, 0), (OTHER, 1)], 240)
+    eventually(lambda: places() == [(HEAD, 0), (OTHER, 1)], 240)
     assert answers_exactly() > 0
 
     other.crash()
     answers_exactly()
-    until(lambda: places() == [(HEAD, 0), (HEAD, 2)], 240)
+    eventually(lambda: places() == [(HEAD, 0), (HEAD, 2)], 240)
     assert answers_exactly() > 0 and len(head.ask("/workers")["workers"]) == 2
 
     os.kill(*children(process.pid), signal.SIGTERM)
@@ -165,7 +165,7 @@ def test_workers_are_spread_restarted_moved_and_never_left_behind(nodes, serve, 
     process = up()  # It needs every CPU, so the last run has given them back.
     os.kill(*children(process.pid), signal.SIGKILL)
     process.wait()
-    until(lambda: not head.workers())
+    eventually(lambda: not head.workers())
 
     path.write_text(f'model = "{tiny_model()}"\n[[workers]]\nthreads = 3')
     flags = ["--ray", ADDRESS, "--start-timeout", 2]

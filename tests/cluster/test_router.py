@@ -7,8 +7,9 @@ import socket
 
 import pytest
 
-from tests.cluster.support import TOLD, Relay, holdings, told, until
-from tests.kv.support import bits, body
+from tests.cluster.support import TOLD, Relay, told
+from tests.engine.puppet import eventually
+from tests.kv.support import bits, body, continued, holdings
 from tests.server.support import (
     CHAT_TOOL,
     HELLO,
@@ -18,10 +19,10 @@ from tests.server.support import (
     Client,
     bodies,
     finish,
-    free_port,
     recite,
     thought,
 )
+from tests.support import free_port
 from tests.tiny import CORPUS, tiny_model
 from warmturn.errors import ConfigError
 from warmturn.routing import modes
@@ -74,13 +75,13 @@ def test_long_streams_are_not_forgotten_across_health_checks(puppet, serve, rout
     puppet.hold()
     held = {"x-smg-target-worker": "0"}
     streams = [router.send("/generate", body([5, 6, n], stream=True), held) for n in range(7, 11)]
-    until(lambda: router.workers("requests") == [4, 0])
+    eventually(lambda: router.workers("requests") == [4, 0])
     member, reports = router.service.fleet.find("worker-0"), []
-    until(lambda: reports.append(member.load) or len(set(map(id, reports))) > 3)
+    eventually(lambda: reports.append(member.load) or len(set(map(id, reports))) > 3)
     others = []
     for count in (1, 2, 3):
         others.append(router.send("/generate", body([40 * count] * 20)))
-        until(lambda count=count: sum(router.workers("requests")) == 4 + count)
+        eventually(lambda count=count: sum(router.workers("requests")) == 4 + count)
     assert router.workers("requests") == [4, 3]
     puppet.release()
     assert {finish(each).status for each in streams + others} == {200}
@@ -92,7 +93,7 @@ def test_a_full_cluster_pushes_back_and_a_client_that_leaves_frees_all(puppet, s
     router = route(worker, max_worker_requests=1)
     puppet.hold()
     first = router.send("/generate", body([5, 6, 7], stream=True))
-    until(lambda: worker.service.open_requests)
+    eventually(lambda: worker.service.open_requests)
     refused = router.ask("/v1/messages", bodies()["/v1/messages"])
     assert (refused.status, refused.headers["Retry-After"]) == (429, "1")
     assert refused.json["error"]["type"] == "rate_limit_error"
@@ -100,7 +101,7 @@ def test_a_full_cluster_pushes_back_and_a_client_that_leaves_frees_all(puppet, s
     router.settle()
     puppet.release()
     worker.settle()
-    until(lambda: not holdings(worker)["conversations"])
+    eventually(lambda: not holdings(worker)["conversations"])
     assert not router.router.sessions
 
 
@@ -208,7 +209,7 @@ def test_a_session_is_found_however_the_client_names_it(serve, route):
 
 def test_a_target_worker_is_honoured_or_the_request_fails(serve, route):
     router = route(serve(), f"127.0.0.1:{free_port()}", serve(), startup_wait=0)
-    until(lambda: router.workers("state") == ["up", "down", "up"])
+    eventually(lambda: router.workers("state") == ["up", "down", "up"])
     answers = {n: router.ask("/generate", body([5]), {"x-smg-target-worker": n}) for n in "0123x"}
     assert [reply.status for reply in answers.values()] == [200, 503, 200, 400, 400]
     assert [told(answers[n])["decode_worker"] for n in "02"] == ["worker-0", "worker-2"]
@@ -274,7 +275,7 @@ def test_the_router_learns_that_a_worker_has_lost_a_session(serve, route):
     )
     chat(router, messages := history(0))
     assert decode.ask("/flush_cache?timeout=30").status == 200
-    until(lambda: router.workers("resident_tokens")[1] == 0)
+    eventually(lambda: router.workers("resident_tokens")[1] == 0)
     assert told(chat(router, messages))["execution_mode"] == modes.SMALL.seed
 
 
@@ -290,7 +291,7 @@ def test_workers_are_added_drained_and_removed_while_it_runs(serve, route):
     moved = told(chat(router, messages))
     assert moved["decode_worker"] == "worker-1" and moved["kv_transfer_blocks"] > 0
     assert router.ask("/workers/worker-0", method="DELETE").status == 202
-    until(lambda: router.workers("name") == ["worker-1"])
+    eventually(lambda: router.workers("name") == ["worker-1"])
     assert not holdings(old)["conversations"]
     assert router.ask("/workers/worker-0", method="DELETE").status == 404
     assert "warmturn_router_pulls_total 1.0" in router.ask("/metrics").text
@@ -316,9 +317,9 @@ def test_workers_are_found_by_dns_name(serve, route, monkeypatch):
     router = route(f"dns+http://workers.test:{port}", sync_interval=0.02)
     assert told(chat(router, history(0, 5)))["decode_worker"] == "worker-0"
     hosts.append("127.0.0.2")
-    until(lambda: len(router.workers("url")) == 2)
+    eventually(lambda: len(router.workers("url")) == 2)
     hosts[:] = ["127.0.0.2"]
-    until(
+    eventually(
         lambda: (
             [(w["url"], w["up"]) for w in router.ok("/workers")["workers"]]
             == [(f"http://127.0.0.2:{port}", True)]
@@ -389,5 +390,5 @@ def test_the_identity_of_every_worker_is_shown(serve, route):
 
 def test_a_later_turn_with_its_ids_in_the_wrong_field_gets_the_workers_refusal(serve, route):
     router, session = route(serve()), {"x-session-id": "s"}
-    ids = [5, 6, 7] + router.ok("/generate", body([5, 6, 7]), session)["output_ids"]
-    assert router.ask("/generate", {"prompt": [*ids, 8]}, session).status == 400
+    ids = continued([5, 6, 7], bits(router.ok("/generate", body([5, 6, 7]), session)), [8])
+    assert router.ask("/generate", {"prompt": ids}, session).status == 400

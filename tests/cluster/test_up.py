@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster.support import Process, parsed, told, until
+from tests.cluster.support import Process, parsed, told
+from tests.engine.puppet import eventually
 from tests.kv.support import body
 from tests.server.support import Client
 from tests.tiny import tiny_model
@@ -198,7 +199,7 @@ def test_a_worker_from_a_snapshot_does_not_outlive_a_killed_up_even_frozen(up, t
         assert not os.sched_getaffinity(pid) & os.sched_getaffinity(router.process.pid)
     os.kill(pid, signal.SIGSTOP)
     router.stop()
-    until(lambda: not group_of(group))
+    eventually(lambda: not group_of(group))
 
 
 def test_a_worker_that_cannot_start_ends_it_with_the_workers_reason(tmp_path):

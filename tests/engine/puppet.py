@@ -102,12 +102,14 @@ class Puppet:
         self.closed = True
 
 
-def eventually(condition):
-    """Waits for another thread to make this true."""
-    deadline = time.monotonic() + 60
-    while not condition():
+def eventually(condition, seconds=60):
+    """Waits for another thread or process to make this true, and returns its value."""
+    deadline, pause = time.monotonic() + seconds, 0.001
+    while not (result := condition()):
         assert time.monotonic() < deadline
-        time.sleep(0.001)
+        time.sleep(pause)
+        pause = min(pause * 1.2, 0.02)
+    return result
 
 
 def is_empty(llm):

@@ -1,19 +1,7 @@
-import json
-from typing import NamedTuple
-
 import pytest
 
+from tests.support import Done
 from warmturn.cli import main
-
-
-class Ran(NamedTuple):
-    code: int
-    out: str
-    err: str
-
-    @property
-    def rows(self):
-        return [json.loads(line) for line in self.out.splitlines()]
 
 
 @pytest.fixture
@@ -22,7 +10,7 @@ def generate(capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
     def generate(*flags):
-        return Ran(main(["generate", *map(str, flags)]), *capsys.readouterr())
+        return Done(main(["generate", *map(str, flags)]), *capsys.readouterr())
 
     return generate
 

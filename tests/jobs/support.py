@@ -6,11 +6,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 
-def write_rows(name, rows):
-    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return name
-
-
 def read_lines(name):
     return [json.loads(line) for line in Path(name).read_bytes().splitlines()]
 

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from tests.engine.support import greedy, write_adapter
-from tests.jobs.support import read_lines, write_rows
+from tests.jobs.support import read_lines
+from tests.support import write_rows
 from tests.tiny import tiny_model
 
 BRIEF = ("--max-new-tokens", 5, "--temperature", 0)

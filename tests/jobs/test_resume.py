@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from tests.engine.support import edited_model, write_adapter
-from tests.jobs.support import Scripted, read_lines, write_rows
+from tests.jobs.support import Scripted, read_lines
+from tests.support import write_rows
 from tests.tiny import CHAT_TEMPLATE, tiny_model
 from warmturn.backends.native import NativeBackend
 from warmturn.jobs.journal import Destination, Journal, open_journal

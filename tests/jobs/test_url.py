@@ -5,7 +5,8 @@ from collections import Counter
 
 import pytest
 
-from tests.jobs.support import Scripted, query_of, read_lines, reply, shout, write_rows
+from tests.jobs.support import Scripted, query_of, read_lines, reply, shout
+from tests.support import write_rows
 from warmturn import AsyncLLM
 from warmturn.jobs import client
 from warmturn.server.options import ServerOptions

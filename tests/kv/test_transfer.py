@@ -11,7 +11,8 @@ import pytest
 from tests.engine.puppet import eventually
 from tests.engine.support import tokens, write_adapter
 from tests.kv.support import at_rest, bits, body, continued, headers, holdings, turn
-from tests.server.support import finish, free_port
+from tests.server.support import finish
+from tests.support import free_port
 from tests.tiny import tiny_model
 from warmturn.kv.orders import ORDERS_HEADER, PASS_HEADER, REPORT_HEADER
 from warmturn.kv.secret import SECRET_VARIABLE, cluster_pass

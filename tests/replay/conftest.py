@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.replay.scripted import Scripted
-from tests.workload.traces import write_rows
+from tests.support import write_rows
 from warmturn.cli import main
 
 

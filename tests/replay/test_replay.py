@@ -13,7 +13,8 @@ import pytest
 from aiohttp import web
 
 from tests.replay.scripted import Raw
-from tests.workload.traces import chain, common_prefix, write_rows
+from tests.support import write_rows
+from tests.workload.traces import chain, common_prefix
 from warmturn.replay.sessions import ServerSessions
 from warmturn.replay.sse import EventSplitter
 

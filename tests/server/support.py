@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import socket
 from dataclasses import dataclass
 from functools import cached_property
 from urllib.parse import urlsplit
@@ -164,11 +163,6 @@ def finish(connection):
         return Reply(response.status, response.headers, response.read().decode())
     finally:
         connection.close()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def recite(puppet, reply):

@@ -11,7 +11,8 @@ import tomllib
 
 import pytest
 
-from tests.server.support import HELLO, MODEL, Client, free_port
+from tests.server.support import HELLO, MODEL, Client
+from tests.support import free_port
 from tests.tiny import tiny_model
 from warmturn.cli import main
 

@@ -6,31 +6,19 @@ import io
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import NamedTuple
 
 from tests.engine.puppet import eventually
+from tests.support import Done, free_port
 from warmturn.cli import main
 from warmturn.snapshot.manifest import CHECKSUM, MANIFEST, checksum_line
 
 KEY = "key-that-must-not-be-stored"
 SMALL = ["--threads", "1", "--kv-cache-tokens", "4096"]
 STORY = "The quick brown fox jumps over the lazy dog. " * 20
-
-
-class Done(NamedTuple):
-    code: int
-    out: str
-    err: str
-
-    @property
-    def json(self):
-        assert self.code == 0, self.err
-        return json.loads(self.out)
 
 
 def warmturn(*words):
@@ -113,11 +101,6 @@ def cached_share(url, text=STORY):
     body = {"messages": [{"role": "user", "content": text}], "max_tokens": 1}
     usage = ok(url, "/v1/chat/completions", body)["usage"]
     return usage["prompt_tokens_details"]["cached_tokens"] / usage["prompt_tokens"]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def children():

@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from tests.engine.puppet import eventually
-from tests.snapshot.support import SMALL, children, create, free_port, refused, restore, warmturn
+from tests.snapshot.support import SMALL, children, create, refused, restore, warmturn
+from tests.support import free_port
 from tests.tiny import tiny_model
 from warmturn.server.options import ServerOptions
 from warmturn.snapshot import create as creating

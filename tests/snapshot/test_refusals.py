@@ -12,13 +12,13 @@ from tests.snapshot.support import (
     SMALL,
     create,
     flip,
-    free_port,
     refused,
     restore,
     restored,
     rewrite,
     warmturn,
 )
+from tests.support import free_port
 from tests.tiny import tiny_model
 from warmturn import AsyncLLM
 from warmturn.server.options import ServerOptions

@@ -21,7 +21,6 @@ from tests.snapshot.support import (
     children,
     create,
     flip,
-    free_port,
     is_healthy,
     ok,
     refused,
@@ -32,6 +31,7 @@ from tests.snapshot.support import (
     turn,
     warmturn,
 )
+from tests.support import free_port
 from tests.tiny import tiny_model
 from warmturn import AsyncLLM
 from warmturn.api.kv import WarmCache

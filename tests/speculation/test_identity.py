@@ -9,7 +9,8 @@ from itertools import takewhile
 
 import pytest
 
-from tests.server.support import Client, free_port
+from tests.server.support import Client
+from tests.support import free_port
 from tests.tiny import tiny_model
 from warmturn.backends import native
 from warmturn.backends.identity import Identity, TableIdentity

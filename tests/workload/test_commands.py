@@ -5,7 +5,8 @@ import json
 import pytest
 from hypothesis import given, settings
 
-from tests.workload.traces import chain, hashed_traces, write_rows
+from tests.support import write_rows
+from tests.workload.traces import chain, hashed_traces
 from warmturn.cli import main
 from warmturn.errors import InputError
 from warmturn.workload.readers import read_trace

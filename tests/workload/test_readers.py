@@ -7,7 +7,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.workload.traces import chain, read_rows, write_rows
+from tests.support import write_rows
+from tests.workload.traces import chain, read_rows
 from warmturn.errors import InputError
 from warmturn.workload.readers import ReadOptions, read_trace
 from warmturn.workload.sharing import Sharing

@@ -1,16 +1,10 @@
 """Small traces for tests."""
 
-import json
-
 from hypothesis import strategies as st
 
+from tests.support import write_rows
 from warmturn.workload.readers import ReadOptions, read_trace
 from warmturn.workload.trace import TraceRequest
-
-
-def write_rows(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
 
 
 def read_rows(tmp_path, rows, **options):
