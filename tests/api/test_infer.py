@@ -158,6 +158,18 @@ def test_truncation_left_keeps_the_system_prompt_and_the_end(start, capsys):
         llm.infer({"query": "a", "system": "x" * 500}, truncation_strategy="truncation_left")
 
 
+def test_truncation_left_cuts_a_tool_result_that_is_given_as_data(start, capsys):
+    messages = [
+        {"role": "user", "content": "a"},
+        {"role": "assistant", "content": "b"},
+        {"role": "tool", "content": {"log": "x" * 900 + " end"}},
+    ]
+    llm, options = start(max_model_len=128), {"truncation_strategy": "truncation_left"}
+    [result], [prompt] = prompts_of(llm, capsys, [{"messages": messages}], greedy(2), **options)
+    assert 'xx end"}' in prompt and 120 < result["prompt_tokens"] <= 126
+    assert result["history"][-1][0] == '{"log": "' + "x" * 900 + ' end"}'
+
+
 def test_default_system_prompt_and_template_override(start, capsys):
     template = "{% for m in messages %}{{ m.role }}={{ m.content }};{% endfor %}"
     llm = start(system="Default", chat_template=template)

@@ -101,3 +101,42 @@ def test_objects_print_and_pickle_or_say_why_not(llm):
     assert pickle.loads(pickle.dumps(kept)) == kept
     with pytest.raises(TypeError, match="one in each process"):
         pickle.dumps(llm)
+
+
+@pytest.mark.parametrize(
+    "listed",
+    [
+        [1],
+        {"x": {"content": "q"}},
+        {"400": {}},
+        {"400": "q"},
+        {"400": {"content": 3}},
+        {"400": {"content": "qq", "special": "yes"}},
+    ],
+)
+def test_damaged_added_tokens_are_explained(listed, start, tmp_path):
+    file = "tokenizer_config.json"
+    with pytest.raises(InputError, match=f"added_tokens_decoder in {file}"):
+        start(edited_model(tmp_path, tiny_model(), file, added_tokens_decoder=listed))
+
+
+def test_odd_added_tokens_are_taken_in_silence(start, tmp_path, capfd):
+    odd = {
+        "added_tokens_decoder": {"331": {"content": "qq", "id": 331, "__type": "AddedToken"}},
+        "additional_special_tokens": ["<" + "x" * 3000, "\ud800"],
+    }
+    tokenizer = start(
+        edited_model(tmp_path, tiny_model(), "tokenizer_config.json", **odd)
+    ).text.tokenizer
+    assert tokenizer.encode("qq<" + "x" * 3000) == [331, 332]
+    assert 332 not in tokenizer.encode_continuation("<" + "x" * 3000)
+    assert not capfd.readouterr().out
+
+
+def test_impossible_names_are_explained(start):
+    llm = start()
+    for path in ("a/\0", "~no-such-user/adapter"):
+        with pytest.raises(InputError, match="There is no file or folder"):
+            llm.generate("a", greedy(1), adapter=path)
+    with pytest.raises(InputError, match="1 is not a field"):
+        llm.generate("a", {1: 2})

@@ -52,7 +52,7 @@ class Adapters:
         """A path is read again whenever its files have changed."""
         if name in self.named or not ("/" in name or os.path.exists(name)):
             return self.by_name(name)
-        stamp = _stamp(Path(name).expanduser())
+        stamp = _stamp(Path(os.path.expanduser(name)))
         known = self._by_path.get(name)
         if known is None or known[0] != stamp:
             known = self._by_path[name] = stamp, self._read(name)
@@ -76,5 +76,5 @@ def _stamp(path: Path) -> object:
     try:
         files = sorted(path.glob("adapter_*")) if path.is_dir() else [path]
         return [(info.st_ino, info.st_size, info.st_ctime_ns) for info in map(os.stat, files)]
-    except OSError:  # A hub name.
+    except (OSError, ValueError):  # A hub name, or a mistake that reading it will explain.
         return None

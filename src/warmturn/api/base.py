@@ -50,6 +50,11 @@ class BaseLLM:
         """
         if not isinstance(model, str | os.PathLike):
             raise ConfigError(f"The model is a hub name or a path, not {model!r:.80}.")
+        if not isinstance(chat_template, str | os.PathLike | None):
+            raise ConfigError(
+                f"chat_template is Jinja source, a path or a name, not {chat_template!r:.80}.",
+                param="chat_template",
+            )
         self.model = self.source = os.fspath(model)  # Its name, and where it is read from.
         self.options = EngineOptions.from_keywords(options)
         self.generation_config = as_config(generation_config)

@@ -163,7 +163,7 @@ def as_config(config: object) -> GenerationConfig:
     if isinstance(config, GenerationConfig):
         return config
     if config is None or isinstance(config, Mapping):
-        return GenerationConfig(**(config or {}))
+        return GenerationConfig(**{str(name): value for name, value in (config or {}).items()})
     raise InputError(f"Expected a warmturn.GenerationConfig, but got {config!r:.80}.")
 
 

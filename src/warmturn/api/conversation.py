@@ -10,11 +10,12 @@ from warmturn.api.names import SETTINGS
 from warmturn.api.outputs import Choice, Output
 from warmturn.errors import InputError
 from warmturn.text import Chat
+from warmturn.text.messages import text_of
+from warmturn.text.tool_prompts import OBSERVATION
 from warmturn.text.types import Message
 
 Result = dict[str, Any]
 
-OBSERVATION = "Observation:"
 SYSTEM_ROLES = ("system", "developer")
 
 _KEYS = (
@@ -109,14 +110,6 @@ def read_conversation(request: object, defaults: Mapping[str, Any]) -> Conversat
         continue_final_message=asked[-1].get("role") == "assistant",
     )
     return Conversation(given, asked, chat, has_messages)
-
-
-def text_of(message: Message) -> str:
-    content = message.get("content")
-    if isinstance(content, list | tuple):
-        parts = (part.get("text", "") if isinstance(part, Mapping) else part for part in content)
-        return "".join(map(str, parts))
-    return content if isinstance(content, str) else ""
 
 
 def _typed(values: Mapping[str, Any], key: str, kind: Any, wanted: str) -> Any:

@@ -6,8 +6,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Literal
 
-from warmturn.api.conversation import SYSTEM_ROLES, text_of
+from warmturn.api.conversation import SYSTEM_ROLES
 from warmturn.text import Chat, Prompt, TextModel
+from warmturn.text.messages import text_of
 from warmturn.text.types import Message
 
 Strategy = Literal["error", "delete", "truncation_left"]
@@ -55,8 +56,8 @@ def _cut_text(messages: list[Message], fits: Fits) -> list[Message] | None:
 
     if not fits(ends(1)):
         return None
-    limit = 2
-    while fits(ends(limit)):  # Ends, since the whole does not fit.
+    limit, longest = 2, max(len(text_of(message)) for message in messages)
+    while limit <= longest and fits(ends(limit)):
         limit *= 2
     too_many = bisect_left(range(limit), True, lo=limit // 2, key=lambda n: not fits(ends(n)))
     return ends(too_many - 1)

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from warmturn.checkpoints.added_tokens import read_added_tokens
 from warmturn.checkpoints.files import Source, parse_settings
 
 SPACE = "\u2581"  # How SentencePiece writes a space.
@@ -160,11 +161,6 @@ def merges_from_scores(scores: Mapping[str, float]) -> list[str]:
     return merges
 
 
-class _AddedToken(msgspec.Struct):
-    content: str
-    special: bool = False
-
-
 def from_vocab_and_merges(source: Source, config: Mapping[str, Any]) -> str | None:
     """The files do not say how text is split, so this serves only families known to use them."""
     settings = source.read_json("tokenizer_config.json")
@@ -180,12 +176,7 @@ def from_vocab_and_merges(source: Source, config: Mapping[str, Any]) -> str | No
     extra = ids_in("added_tokens.json")
     ids = ids_in("vocab.json") | extra
     added = dict.fromkeys(extra, False) | {t: True for t in ["<|endoftext|>"] if t in ids}
-    for number, token in parse_settings(
-        settings.get("added_tokens_decoder") or {},
-        dict[str, _AddedToken],
-        f"added_tokens_decoder of {source.name}",
-    ).items():
-        if number.isdecimal():
-            ids[token.content], added[token.content] = int(number), token.special
+    for number, token in read_added_tokens(settings, source.name).items():
+        ids[token.content], added[token.content] = number, token.special
     splitting = SPLITTINGS["qwen2" if is_qwen else "gpt-2"]
     return Vocabulary(ids, added).byte_level(merges.splitlines(), splitting, nfc=is_qwen)

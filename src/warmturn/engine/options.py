@@ -41,6 +41,13 @@ _MINIMUMS = {
     "tensor_parallel_size": 1,
     "pipeline_parallel_size": 1,
 }
+_MAXIMUMS = {  # The others are limited by the model, or by memory.
+    "threads": 4096,
+    "max_num_seqs": 2**20,
+    "max_loras": 4096,
+    "max_lora_rank": 2**16,
+    "stall_timeout": 10**9,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -255,6 +262,8 @@ def _check(name: str, kind: object, value: object) -> None:
     elif name in _MINIMUMS:
         valid = type(value) is int and value >= _MINIMUMS[name]
         wanted = f"a whole number of {_MINIMUMS[name]} or more"
+        if type(value) is int and value > _MAXIMUMS.get(name, value):
+            valid, wanted = False, f"{_MAXIMUMS[name]:,} at most"
     elif name == "gpu_memory_utilization":
         valid = isinstance(value, int | float) and not isinstance(value, bool) and 0 < value <= 1
         wanted = "a share above 0 and at most 1"

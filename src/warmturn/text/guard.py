@@ -15,6 +15,8 @@ ESCAPE = "\u2bcc"
 BREAK = ESCAPE + "\u2bcd"
 LITERAL_ESCAPE = ESCAPE + "\u2bce"
 
+_LONGEST_PREFIX = 64  # Of a token, that is looked for. The pattern nests once for each character.
+
 
 def well_formed(text: str) -> str:
     """`text` with each lone surrogate replaced by U+FFFD, so that it can be written as UTF-8."""
@@ -42,7 +44,7 @@ class Guard:
     """Escapes text so that none of `tokens` is found in it."""
 
     def __init__(self, tokens: Iterable[str]) -> None:
-        words = sorted({token for token in tokens if len(token) > 1})
+        words = sorted({token[:_LONGEST_PREFIX] for token in tokens if len(token) > 1})
         self._pattern = re.compile(f"(?={_any_of(words)})(.)", re.DOTALL) if words else None
 
     def __call__(self, text: str) -> str:

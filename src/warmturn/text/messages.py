@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from warmturn.errors import InputError
 from warmturn.text.template import Arguments
+from warmturn.text.types import Message
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 1024
@@ -131,6 +132,12 @@ def _read_message(
         if calls := message.get("tool_calls"):
             turn["tool_calls"] = _read_calls(calls, f"{param}.tool_calls", escape)
     return turn
+
+
+def text_of(message: Message) -> str:
+    """A caller's message's content, as the template is given it."""
+    role = _ROLES.get(str(message.get("role")), "")
+    return _read_content(message.get("content"), "content", role)
 
 
 def drop_reasoning(turn: Turn) -> str:

@@ -6,11 +6,13 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import msgspec
 import tokenizers
 from tokenizers import AddedToken, normalizers
 
+from warmturn.checkpoints.added_tokens import read_added_tokens
 from warmturn.errors import InputError, ModelError, WarmturnError
-from warmturn.text.guard import BREAK, Guard, escape, unescaping_normalizers
+from warmturn.text.guard import BREAK, Guard, escape, unescaping_normalizers, well_formed
 
 # Only batch calls release the GIL. Ours hold one text each, which needs no pool of threads.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -41,7 +43,9 @@ class Tokenizer:
         self.special_ids = frozenset(i for i, token in self._added.items() if token.special)
         self.bos_id = self.token_id(self.named_tokens.get("bos_token", ""))
         self.eos_id = self.token_id(self.named_tokens.get("eos_token", ""))
-        self.vocab_size: int = max(self._inner.get_vocab(with_added_tokens=True).values()) + 1
+        self.vocab_size: int = max(self._inner.get_vocab().values(), default=-1) + 1
+        if not self.vocab_size:
+            raise ModelError("The model's tokenizer has no tokens. Download or export it again.")
         self._decoders = _decoder_types(self._inner)
         self._bytes: dict[int, bytes] = {}
         self.control_ids: frozenset[int] = frozenset()
@@ -145,13 +149,12 @@ class Tokenizer:
 
     def _add_configured_tokens(self, config: Mapping[str, Any]) -> None:
         """Add the tokens that the config names and tokenizer.json lacks, as transformers does."""
-        known = {t.content: t for t in self._inner.get_added_tokens_decoder().values()}
-        listed = config.get("added_tokens_decoder") or {}
-        for _, fields in sorted(listed.items(), key=lambda item: int(item[0])):
-            if fields["content"] not in known:
-                token = AddedToken(**{k: v for k, v in fields.items() if k != "__type"})
-                self._inner.add_tokens([token])
-                known[token.content] = token
+        known = {token.content for token in self._inner.get_added_tokens_decoder().values()}
+        for listed in read_added_tokens(config, "the model").values():
+            if listed.content not in known:
+                fields = msgspec.to_builtins(listed) | {"content": well_formed(listed.content)}
+                self._inner.add_tokens([AddedToken(**fields)])
+                known.add(listed.content)
         names = list(self.named_tokens.values())
         for key in ("additional_special_tokens", "extra_special_tokens"):
             if isinstance(config.get(key), list):
@@ -192,7 +195,7 @@ def _decoder_types(inner: tokenizers.Tokenizer) -> set[str]:
 
 def _content(token: object) -> str:
     content = token.get("content") if isinstance(token, Mapping) else token
-    return content if isinstance(content, str) else ""
+    return well_formed(content) if isinstance(content, str) else ""
 
 
 def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
