@@ -125,9 +125,8 @@ def test_odd_added_tokens_are_taken_in_silence(start, tmp_path, capfd):
         "added_tokens_decoder": {"331": {"content": "qq", "id": 331, "__type": "AddedToken"}},
         "additional_special_tokens": ["<" + "x" * 3000, "\ud800"],
     }
-    tokenizer = start(
-        edited_model(tmp_path, tiny_model(), "tokenizer_config.json", **odd)
-    ).text.tokenizer
+    model = edited_model(tmp_path, tiny_model(), "tokenizer_config.json", **odd)
+    tokenizer = start(model).text.tokenizer
     assert tokenizer.encode("qq<" + "x" * 3000) == [331, 332]
     assert 332 not in tokenizer.encode_continuation("<" + "x" * 3000)
     assert not capfd.readouterr().out

@@ -1,5 +1,8 @@
 """Options, and the order of a start."""
 
+import subprocess
+import sys
+
 import pytest
 
 from tests.engine.support import edited_model
@@ -103,3 +106,18 @@ def test_the_numerics_id_changes_with_the_bits_and_with_nothing_else(start, tmp_
         start(edited_model(tmp_path, model, "config.json", rms_norm_eps=0.1)),
     ]
     assert len({usual, *(llm.numerics_id for llm in others)}) == 6
+
+
+def test_a_plain_start_imports_only_what_it_uses():
+    script = """
+import sys
+import warmturn.engine.options
+assert "numpy" not in sys.modules
+with warmturn.LLM(sys.argv[1], threads=1) as llm:
+    llm.infer({"query": "Hi"}, {"max_new_tokens": 1})
+print(*sys.modules)
+"""
+    loaded = subprocess.check_output([sys.executable, "-c", script, tiny_model()], text=True)
+    unused = {"llguidance", "huggingface_hub", "multiprocessing", "rich", "torch"}
+    unused |= {"warmturn.checkpoints.gguf.checkpoint", "warmturn.checkpoints.peft"}
+    assert "warmturn.models.llama" in loaded.split() and not unused & set(loaded.split())

@@ -2,22 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
 
 from warmturn.backends.identity import Role
+from warmturn.backends.modes import CompileMode, Dtype, GraphMode, LoadQuantization, PleMode
 from warmturn.models.source import ModelSource
-
-PleMode = Literal["device", "offload", "pull"]
-
-CompileMode = Literal["NONE", "INDUCTOR"]
-GraphMode = Literal["NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE"]
 
 
 @dataclass(frozen=True)
 class BackendSettings:
     device: str = "auto"
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    quantization: Literal["none", "int8", "int4"] = "none"
+    dtype: Dtype = "auto"
+    quantization: LoadQuantization = "none"
     threads: int = 1
     max_num_batched_tokens: int = 512
     max_loras: int = 0

@@ -1,4 +1,4 @@
-"""Finding, fetching and reading model files."""
+"""Finding, fetching and reading model files. GGUF and PEFT readers are imported when needed."""
 
 import os
 from functools import partial
@@ -7,10 +7,8 @@ from warmturn.checkpoints.adapter import Adapter
 from warmturn.checkpoints.base import Checkpoint
 from warmturn.checkpoints.files import Source
 from warmturn.checkpoints.folder import FolderCheckpoint
-from warmturn.checkpoints.gguf.checkpoint import GgufCheckpoint
 from warmturn.checkpoints.gguf.choice import choose_files
 from warmturn.checkpoints.locate import locate
-from warmturn.checkpoints.peft import read_adapter
 from warmturn.checkpoints.progress import Progress
 
 __all__ = ["Adapter", "Checkpoint", "Progress", "load_adapter", "open_checkpoint"]
@@ -37,9 +35,14 @@ def load_adapter(
     on_progress: Progress | None = None,
 ) -> Adapter:
     """Reads a PEFT LoRA adapter from a folder or the hub. `Adapter.check` tells if it fits."""
+    from warmturn.checkpoints.peft import read_adapter
+
     return locate(os.fspath(adapter), revision, on_progress, read_adapter)
 
 
 def _read(model: str, source: Source, choice: str | None) -> Checkpoint:
-    names = choose_files(source, choice)
-    return GgufCheckpoint(model, source, names) if names else FolderCheckpoint(source)
+    if not (names := choose_files(source, choice)):
+        return FolderCheckpoint(source)
+    from warmturn.checkpoints.gguf.checkpoint import GgufCheckpoint
+
+    return GgufCheckpoint(model, source, names)

@@ -1,9 +1,13 @@
 """Compiled grammars, kept so that callers compile them and the engine thread only copies them."""
 
 import threading
+from typing import TYPE_CHECKING
 
 from warmturn.engine.messages import Request
-from warmturn.text import Grammar, TextModel
+from warmturn.text import TextModel
+
+if TYPE_CHECKING:
+    from warmturn.text.grammars.matcher import Grammar
 
 _KEPT = 64
 
@@ -17,7 +21,7 @@ class Grammars:
         self._compiled: dict[str, Grammar | None] = {}
         self._lock = threading.Lock()
 
-    def of(self, request: Request) -> Grammar | None:
+    def of(self, request: Request) -> "Grammar | None":
         """Raises `InputError` for a constraint that does not compile."""
         constraint, reply = request.constraint, request.reply
         if constraint is None and (reply is None or not reply.tools):

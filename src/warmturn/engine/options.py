@@ -9,7 +9,7 @@ from numbers import Integral
 from typing import Any, Literal, get_args, get_origin
 
 from warmturn.backends.identity import KEYS, ROLES
-from warmturn.backends.settings import CompileMode, GraphMode
+from warmturn.backends.modes import CompileMode, Dtype, GraphMode, LoadQuantization
 from warmturn.core.drafts import MAX_DRAFT_TOKENS
 from warmturn.errors import ConfigError
 
@@ -124,8 +124,8 @@ class EngineOptions:
     revision: str | None = None
     backend: Literal["native", "torch"] = "native"
     device: str = "auto"
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    quantization: Literal["none", "int8", "int4"] = "none"
+    dtype: Dtype = "auto"
+    quantization: LoadQuantization = "none"
     threads: int | None = None
     max_model_len: int | None = None
     max_num_seqs: int = 64

@@ -1,19 +1,22 @@
 """What changes a sequence's logits before a token is drawn: penalties, bias, bans and grammar."""
 
 import copy
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from warmturn.engine.grammars import Grammars
 from warmturn.engine.messages import Request
 from warmturn.engine.sampler import Row
-from warmturn.text import Grammar
+
+if TYPE_CHECKING:
+    from warmturn.text.grammars.matcher import Grammar
 
 
 class Shaper:
     """The history that one sequence's logits depend on, kept up to date a token at a time."""
 
-    def __init__(self, request: Request, grammar: Grammar | None) -> None:
+    def __init__(self, request: Request, grammar: "Grammar | None") -> None:
         self._sampling = sampling = request.sampling
         self._grammar = grammar.fork() if grammar else None
         self._length = 0

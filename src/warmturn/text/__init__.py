@@ -1,7 +1,6 @@
 """Text in and out: tokenizer, chat templates, reply parsers and grammars."""
 
 from warmturn.text.decoder import ReplyDecoder
-from warmturn.text.grammars.matcher import Grammar
 from warmturn.text.model import TextModel
 from warmturn.text.tokenizer import Tokenizer
 from warmturn.text.types import (
@@ -21,7 +20,6 @@ from warmturn.text.types import (
 __all__ = [
     "Chat",
     "Constraint",
-    "Grammar",
     "Prompt",
     "ReasoningDelta",
     "Reply",

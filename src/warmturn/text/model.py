@@ -7,7 +7,7 @@ import re
 import threading
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from warmturn.checkpoints import Checkpoint
 from warmturn.errors import ConfigError, InputError, ModelError
@@ -16,15 +16,15 @@ from warmturn.text.detokenizer import Detokenizer
 from warmturn.text.dialect import Dialect
 from warmturn.text.encoder import ChatEncoder
 from warmturn.text.formats import markers_of
-from warmturn.text.grammars.constraints import as_grammar, kind_of_constraint
-from warmturn.text.grammars.matcher import Compiler, Grammar
-from warmturn.text.grammars.replies import limits_calls, reply_grammar
 from warmturn.text.guard import well_formed
 from warmturn.text.parsing.replies import ReplyParser
 from warmturn.text.stops import StopStrings, check_stops
 from warmturn.text.template import Template
 from warmturn.text.tokenizer import Tokenizer
 from warmturn.text.types import Chat, Constraint, Prompt, Reply, ReplyFormat
+
+if TYPE_CHECKING:
+    from warmturn.text.grammars.matcher import Compiler, Grammar
 
 _BRACKETED = re.compile(r"<[^<>]+>")
 
@@ -127,11 +127,16 @@ class TextModel:
         constraint: Constraint | None,
         reply: ReplyFormat | None,
         end_token_ids: Collection[int],
-    ) -> Grammar | None:
+    ) -> "Grammar | None":
         """The grammar that a reply must follow, or None if it is free."""
-        kind, reply = kind_of_constraint(constraint), reply or ReplyFormat()
-        if kind is None and not limits_calls(reply):
+        kind, reply = constraint.kind if constraint else None, reply or ReplyFormat()
+        if kind is None and not reply.limits_calls:
             return None
+        # llguidance is slow to import, and most runs never constrain a reply.
+        from warmturn.text.grammars.constraints import as_grammar
+        from warmturn.text.grammars.matcher import Compiler
+        from warmturn.text.grammars.replies import reply_grammar
+
         answer = as_grammar(kind, getattr(constraint, kind)) if kind else None
         marker_ids = self._ids_of(markers_of(reply.reasoning, reply.calls))
         definition = reply_grammar(answer, reply, marker_ids)

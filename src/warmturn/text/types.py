@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+from warmturn.errors import InputError
+
 Message: TypeAlias = Mapping[str, Any]
 Tool: TypeAlias = Mapping[str, Any]
 Phase: TypeAlias = Literal["start", "reasoning", "answer"]
@@ -50,6 +52,11 @@ class ReplyFormat:
     parallel_calls: bool = True
     kept_stops: tuple[str, ...] = ()  # Stop strings of the prompt's own, which stay in the reply.
 
+    @property
+    def limits_calls(self) -> bool:
+        """Whether a call is required, or the prompt shows tools that may not be called."""
+        return self.must_call or (self.calls is not None and not self.tools)
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -69,6 +76,14 @@ class Constraint:
     regex: str | None = None
     grammar: str | None = None  # Lark or GBNF.
     choices: Sequence[str] | None = None
+
+    @property
+    def kind(self) -> str | None:
+        """The name of the one field that is set."""
+        names = [name for name, value in vars(self).items() if value is not None]
+        if len(names) > 1:
+            raise InputError(f"{' and '.join(names)} are both set. Give only one.", param=names[1])
+        return names[0] if names else None
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,5 @@
 """Per-layer embedding tables that lie outside a backend, which gathers each step's rows."""
 
-from warmturn.backends.ple.pulled import PulledTable
 from warmturn.backends.ple.tables import MappedTable, Rows, Table
 from warmturn.backends.settings import BackendSettings
 from warmturn.models.weights import Matrix
@@ -13,5 +12,7 @@ def open_table(matrix: Matrix, settings: BackendSettings, *, coded: bool = False
     [part] = matrix.parts
     if settings.ple_mode == "offload":
         return MappedTable(part, coded)
+    from warmturn.backends.ple.pulled import PulledTable  # Seldom needed, and slow to import.
+
     assert settings.ple_mode == "pull" and settings.source is not None
     return PulledTable(part, coded, settings.source)

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from warmturn import core
 from warmturn.backends.base import Backend, Footprint
-from warmturn.backends.settings import BackendSettings, PleMode
+from warmturn.backends.modes import PleMode
+from warmturn.backends.settings import BackendSettings
 from warmturn.checkpoints import Checkpoint, Progress, open_checkpoint
 from warmturn.engine.options import EngineOptions
 from warmturn.engine.runner import Runner

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import fields
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -13,7 +12,6 @@ from warmturn.errors import InputError
 from warmturn.text.guard import well_formed
 from warmturn.text.messages import copy_data
 from warmturn.text.parsing.values import quote
-from warmturn.text.types import Constraint
 
 MAX_CHARACTERS = 200_000
 MAX_RULES = 2_000
@@ -23,14 +21,6 @@ MAX_CHOICES = 10_000
 _RULE = re.compile(r"::=|^[ \t]*[?!]?[\w.-]+[ \t]*:(?!:)", re.MULTILINE)
 # One optional space after each separator. With free white space, a model can write it forever.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-
-
-def kind_of_constraint(constraint: Constraint | None) -> str | None:
-    """The name of the one field that is set."""
-    names = [f.name for f in fields(Constraint) if getattr(constraint, f.name, None) is not None]
-    if len(names) > 1:
-        raise InputError(f"{' and '.join(names)} are both set. Give only one.", param=names[1])
-    return names[0] if names else None
 
 
 def check_size(text: str, param: str) -> None:

@@ -17,11 +17,6 @@ _MISTRAL_ID = "/[A-Za-z0-9]{9}/"
 _BETWEEN_CALLS = {"generic": "\n", "hermes": "\n", "xml": "\n", "mistral-list": ", "}
 
 
-def limits_calls(reply: ReplyFormat) -> bool:
-    """Whether a call is required, or the prompt shows tools that may not be called."""
-    return reply.must_call or (reply.calls is not None and not reply.tools)
-
-
 def reply_grammar(
     answer: Mapping[str, Any] | None, reply: ReplyFormat, marker_ids: Mapping[str, int]
 ) -> str:
