@@ -3,7 +3,7 @@ import random
 import pytest
 
 from tests.core.fake import Rig
-from warmturn.core import Divergence, Request, TokenArray
+from warmturn.core import Request, TokenArray
 from warmturn.core.tokens import TOKEN_BYTES, Chain
 
 TEXT = list(range(100, 130))
@@ -51,7 +51,7 @@ def test_a_hit_fits_where_the_cold_request_would():
 def test_roots_share_nothing():
     rig = Rig()
     assert [rig.run(TEXT, root=root).cached_tokens for root in (b"a", b"b", b"a")] == [0, 0, 29]
-    assert rig.cache.divergence(TokenArray(TEXT), b"c") is None
+    assert rig.cache.resident(TokenArray(TEXT), b"c") == 0
 
 
 def test_no_root_can_pose_as_a_cached_prefix():
@@ -132,16 +132,6 @@ def test_evicting_a_session_spares_what_others_need():
     rig.scheduler.finish(running, "abort")
     assert rig.cache.evict(TokenArray([*other, 2])) == 18
     assert rig.scheduler.stats().blocks == [(64, 0, 0)]
-
-
-@pytest.mark.parametrize("length", [28, 30])
-def test_divergence_shows_both_sides_of_the_point(length):
-    rig, text = Rig(), TEXT[:length]
-    rig.run(text)
-    rig.run([*text[:2], 9, 9, 9])
-    for at in range(3, length + 1):
-        found = rig.cache.divergence(TokenArray([*text[:at], 7, 8]), context=6)
-        assert found == Divergence(at, text[max(at - 6, 0) : at], text[at : at + 6], [7, 8])
 
 
 class Runs:

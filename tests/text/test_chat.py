@@ -60,7 +60,7 @@ def shared(first, second):
 def test_the_format_and_the_end_of_turn_are_found(family):
     text = model(family)
     assert encode(family, TALK, tools=[WEATHER]).reply.calls == FAMILIES[family].calls
-    ends = {text.tokenizer.token_text(i) for i in text.end_token_ids}
+    ends = {text.tokenizer.token_bytes(i).decode() for i in text.end_token_ids}
     of_calls = {"gemma": {"<|tool_response>"}, "harmony": {"<|call|>"}, "llama": {"<|eom_id|>"}}
     assert ends == {"</s>", FAMILIES[family].end_of_turn, *of_calls.get(family, ())}
 
@@ -120,9 +120,11 @@ def test_typed_control_tokens_stay_text_wherever_they_are(family):
         return [i for i in found.token_ids if i in tokenizer.control_ids]
 
     plain = prompt("plain", "plain")
-    assert FAMILIES[family].end_of_turn in map(tokenizer.token_text, tokenizer.control_ids)
+    assert FAMILIES[family].end_of_turn.encode() in map(
+        tokenizer.token_bytes, tokenizer.control_ids
+    )
     for token_id in tokenizer.control_ids:
-        typed = tokenizer.token_text(token_id)
+        typed = tokenizer.token_bytes(token_id).decode()
         found = prompt(typed, "plain" if "think>" in typed or "tool_call>" in typed else typed)
         assert controls(found) == controls(plain)
         assert found.text.count(typed) >= plain.text.count(typed) + 4

@@ -46,7 +46,7 @@ def test_a_token_that_is_part_of_a_character_has_its_own_bytes(pair):
     ours, _ = pair
     ids = ours.encode_continuation("😀")
     assert [ours.token_bytes(i) for i in ids] == [b"\xf0", b"\x9f", b"\x98", b"\x80"]
-    assert ours.token_text(ids[0]) == "\ufffd"
+    assert ours.decode(ids[:1]) == "\ufffd"
 
 
 @pytest.mark.parametrize("text", ["yes", " yes", "\nyes", "a <s> 中"])

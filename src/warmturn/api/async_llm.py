@@ -22,7 +22,7 @@ from warmturn.api.makers import (
     RunOptions,
 )
 from warmturn.api.outputs import Output
-from warmturn.api.stream import Router, Stream
+from warmturn.api.stream import Dispatcher, Stream
 from warmturn.checkpoints.adapter import Adapter
 from warmturn.engine import messages
 from warmturn.errors import WarmturnError
@@ -32,7 +32,7 @@ from warmturn.text import Prompt
 class AsyncLLM(BaseLLM):
     """Making one blocks while the model loads. Cancelling a call frees its requests."""
 
-    _router: Router | None = None
+    _dispatcher: Dispatcher | None = None
 
     async def __aenter__(self) -> Self:
         return self
@@ -147,12 +147,12 @@ class AsyncLLM(BaseLLM):
     def _named(self, adapter: str | None) -> Adapter | None:
         return None if adapter is None else self._adapters.by_name(adapter)
 
-    def _send(self, command: messages.Request, receive: Callable[[messages.Event], bool]) -> None:
-        loop, router = asyncio.get_running_loop(), self._router
-        if router is None or router.loop is not loop:
-            router = self._router = Router(loop)
-        self._engine.submit([command], router)
-        router.receivers[command.id] = receive
+    def _send(self, request: messages.Request, receive: Callable[[messages.Event], bool]) -> None:
+        loop, dispatcher = asyncio.get_running_loop(), self._dispatcher
+        if dispatcher is None or dispatcher.loop is not loop:
+            dispatcher = self._dispatcher = Dispatcher(loop)
+        self._engine.submit([request], dispatcher)
+        dispatcher.receivers[request.id] = receive
 
     async def _ask_about(
         self,

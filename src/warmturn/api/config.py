@@ -10,7 +10,7 @@ from warmturn.engine.options import did_you_mean, is_whole
 from warmturn.errors import InputError
 from warmturn.text.stops import MAX_STOP_LENGTH, MAX_STOPS
 
-MAX_CHOICES = 128
+MAX_REPLIES = 128
 MAX_LOGPROBS = 1024
 
 
@@ -130,8 +130,8 @@ _RULES: dict[str, Rule] = {
     "frequency_penalty": _number(-2, 2),
     "logit_bias": (_is_bias, "a dict of token ids and numbers from -100 to 100"),
     "seed": _whole(-(2**63), 2**64 - 1),
-    "n": _whole(1, MAX_CHOICES),
-    "num_beams": _whole(1, MAX_CHOICES),
+    "n": _whole(1, MAX_REPLIES),
+    "num_beams": _whole(1, MAX_REPLIES),
     "length_penalty": _number(-10, 10),
     "early_stopping": (lambda x: isinstance(x, bool) or x == "never", 'True, False or "never"'),
     "logprobs": _whole(0, MAX_LOGPROBS),

@@ -5,6 +5,7 @@ import os
 import tempfile
 import threading
 from collections.abc import Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from queue import SimpleQueue
@@ -15,15 +16,14 @@ from msgspec.structs import replace
 from warmturn.api.adapters import Adapters
 from warmturn.api.requests import MAX_PRIORITY, RequestMaker
 from warmturn.checkpoints.adapter import Adapter
-from warmturn.core.addresses import Address
 from warmturn.engine import cargo, messages
-from warmturn.engine.intake import BATCH_BYTES, Intake
-from warmturn.engine.startup import ModelInfo
+from warmturn.engine.info import ModelInfo
+from warmturn.engine.intake import Intake, exported
 from warmturn.engine.thread import Engine
-from warmturn.errors import InputError, WarmturnError
+from warmturn.errors import EngineError, InputError, WarmturnError
 from warmturn.folders import cache_home
 from warmturn.kv.dump import Recipe, read_dump, recipes, write_dump
-from warmturn.kv.records import FormatError, Head, Parcel, VersionError
+from warmturn.kv.records import FormatError, Head, VersionError
 from warmturn.kv.roots import Root
 
 log = logging.getLogger("warmturn.engine")
@@ -47,7 +47,7 @@ class WarmCache:
         self._requests = requests
         self._adapters = adapters
         self._numerics_id = info.numerics_id
-        self._bed = threading.Lock()
+        self._sleep_lock = threading.Lock()
         self._spill: BinaryIO | None = None
 
     def dump(self, path: str | os.PathLike[str]) -> int:
@@ -79,15 +79,9 @@ class WarmCache:
 
     def write(self, file: BinaryIO) -> int:
         """Requests may run meanwhile. A block that they evict is left out."""
-        roots, worths = self.engine.ask(cargo.Inventory(self.engine.new_id())).result()
-
-        def parcels() -> Iterator[Parcel]:
-            left = list(worths)
-            while batch := self.engine.ask(self._export(left)).result():
-                yield from batch
-                left = left[left.index(batch[-1].block.address) + 1 :]
-
-        return write_dump(file, Head(self._numerics_id, list(map(Root.decode, roots))), parcels())
+        roots, worths = self.engine.ask(cargo.ListBlocks(self.engine.new_id())).result()
+        head = Head(self._numerics_id, list(map(Root.decode, roots)))
+        return write_dump(file, head, exported(self.engine, list(worths)))
 
     def read(self, file: BinaryIO) -> Loaded:
         head, parcels = read_dump(file)
@@ -99,12 +93,12 @@ class WarmCache:
             )
             return self._migrate(recipes(head.roots, [parcel.block.address for parcel in parcels]))
         intake = Intake(self.engine, None, [root.encode() for root in head.roots])
-        blocks = sum(done.result() for parcel in parcels for done in intake.add(parcel))
-        return Loaded(blocks + sum(done.result() for done in intake.finish()))
+        blocks = sum(_imported(done) for parcel in parcels for done in intake.add(parcel))
+        return Loaded(blocks + sum(map(_imported, intake.finish())))
 
     def sleep(self, keep_cache: bool = True) -> None:
         """Gives back the memory of the weights and the cache. No request may be open."""
-        with self._bed:
+        with self._sleep_lock:
             if self.is_sleeping:
                 return
             if tier := self.engine.tier:
@@ -119,7 +113,7 @@ class WarmCache:
             self.is_sleeping, self._spill = True, spill
 
     def wake_up(self) -> None:
-        with self._bed:
+        with self._sleep_lock:
             self.engine.ask(cargo.Wake(self.engine.new_id())).result()
             spill, self._spill = self._spill, None
             try:
@@ -151,9 +145,6 @@ class WarmCache:
         root = recipe.root._replace(numerics_id=self._numerics_id)
         return replace(request, root=root.encode(), boundaries=recipe.boundaries)
 
-    def _export(self, addresses: list[Address]) -> cargo.Export:
-        return cargo.Export(self.engine.new_id(), addresses, BATCH_BYTES)
-
     def _migrate(self, todo: Iterator[Recipe]) -> Loaded:
         computed = skipped = 0
         events: SimpleQueue[list[messages.Event]] = SimpleQueue()
@@ -183,3 +174,13 @@ class WarmCache:
             log.warning("The cache cannot be kept in %s: %s.", cache_home(), error.strerror)
             return None
         return file
+
+
+def _imported(done: Future[int]) -> int:
+    """The engine's thread reports a block that does not fit as a plain error."""
+    try:
+        return done.result()
+    except (EngineError, InputError):
+        raise
+    except WarmturnError as error:
+        raise FormatError(str(error)) from None

@@ -20,7 +20,7 @@ from warmturn.api.makers import (
     RunOptions,
 )
 from warmturn.api.outputs import Output
-from warmturn.engine.messages import Event, Failure, FlushCache
+from warmturn.engine.messages import Event, FlushCache
 from warmturn.errors import WarmturnError
 
 
@@ -82,10 +82,7 @@ class LLM(BaseLLM):
 
     def flush_cache(self) -> None:
         """Forgets all that is cached. Running requests keep what they hold."""
-        events: SimpleQueue[list[Event]] = SimpleQueue()
-        self._engine.submit([FlushCache(self._engine.new_id())], events.put)
-        if isinstance(answer := events.get()[0], Failure):
-            raise answer.error()
+        self._engine.ask(FlushCache(self._engine.new_id())).result()
 
     def _drive(self, jobs: Iterator[Job[Any]]) -> Generator[list[Job[Any]]]:
         """Yields the jobs that changed. Closing it aborts those that are left."""

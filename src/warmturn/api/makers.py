@@ -14,9 +14,9 @@ from warmturn.api.names import CONFIGS
 from warmturn.api.outputs import Choice, Output
 from warmturn.api.requests import RequestMaker
 from warmturn.api.truncation import Strategy, truncate_left
+from warmturn.engine.info import ModelInfo
 from warmturn.engine.messages import Request
 from warmturn.engine.options import did_you_mean
-from warmturn.engine.startup import ModelInfo
 from warmturn.errors import ContextLengthError, InputError
 
 Configs: TypeAlias = (
@@ -118,7 +118,7 @@ class Call:
         return self._chat_job if chat else self._raw_job
 
     def _raw_job(self, index: int, prompt: object) -> Job[Output]:
-        adapter = self._adapter_name(_pick(self.options.get("adapter"), index))
+        adapter = self._adapter_name(index)
         request = self._request(prompt, self._values(index), adapter)
         return Job(index, request, _empty_output(request, adapter), lambda output: output)
 
@@ -131,9 +131,7 @@ class Call:
             "thinking": False if "choices" in values else None,
         }
         conversation = read_conversation(item, defaults)
-        adapter = self._adapter_name(
-            item.get("adapter") or _pick(self.options.get("adapter"), index)
-        )
+        adapter = self._adapter_name(index, item.get("adapter"))
         prompt = self.info.text.encode_chat(conversation.chat)
         whole = len(prompt.token_ids)
         try:
@@ -155,7 +153,8 @@ class Call:
         config = self.config(index) if callable(self.config) else _pick(self.config, index)
         return self.requests.settle(config, self.default_config)
 
-    def _adapter_name(self, adapter: object) -> str | None:
+    def _adapter_name(self, index: int, own: object = None) -> str | None:
+        adapter = own or _pick(self.options.get("adapter"), index)
         return None if adapter is None else spelled(adapter)
 
     def _request(self, prompt: object, values: dict[str, Any], adapter: str | None) -> Request:

@@ -8,10 +8,10 @@ from typing import Any
 
 from warmturn.api.config import GenerationConfig, as_config, check_field
 from warmturn.checkpoints.adapter import Adapter
+from warmturn.engine.info import ModelInfo
 from warmturn.engine.messages import Request, Sampling
 from warmturn.engine.options import is_whole
 from warmturn.engine.sampler import MIN_TEMPERATURE
-from warmturn.engine.startup import ModelInfo
 from warmturn.errors import ContextLengthError, InputError
 from warmturn.kv.roots import Root
 from warmturn.text import Constraint, Prompt

@@ -21,7 +21,6 @@ class Stream:
         self.request = request
         self.ended = False  # In the engine: deltas may still wait to be read.
         self._engine = engine
-        self._id = request.id
         self._unread: deque[Delta | Failure] = deque()
         self._arrived = asyncio.Event()
         self._held_until = 0.0
@@ -39,7 +38,7 @@ class Stream:
     def abort(self) -> None:
         """Each open choice then ends with the reason "abort"."""
         if not self.ended:
-            self._engine.tell(Abort([self._id]))
+            self._engine.tell(Abort([self.request.id]))
 
     close = abort
 
@@ -87,7 +86,7 @@ class Stream:
         self._arrived.set()
 
 
-class Router:
+class Dispatcher:
     """The sink of all the streams of one event loop, which it wakes once a step."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -95,9 +94,9 @@ class Router:
         self.receivers: dict[int, Callable[[Event], bool]] = {}
 
     def __call__(self, events: list[Event]) -> None:
-        self.loop.call_soon_threadsafe(self._route, events)
+        self.loop.call_soon_threadsafe(self._dispatch, events)
 
-    def _route(self, events: list[Event]) -> None:
+    def _dispatch(self, events: list[Event]) -> None:
         for event in events:
             if self.receivers[event.request_id](event):
                 del self.receivers[event.request_id]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from warmturn.api.llm import LLM
 from warmturn.bench import machine
 from warmturn.bench.rows import Row, Timer
+from warmturn.core.limits import blocks_for
 from warmturn.core.state import BLOCK_SIZE
 
 
@@ -45,7 +46,7 @@ def measure(
                 result.tokens_per_s[row.name] = max(speeds, default=None)
             stats = llm.stats()
             held = max(stats.kv_used_tokens + stats.kv_cached_tokens, *(r.context for r in chosen))
-            kv_bytes = -(-held // BLOCK_SIZE) * sum(llm.footprint.block_bytes)
+            kv_bytes = blocks_for(held, BLOCK_SIZE) * sum(llm.footprint.block_bytes)
             result.kv_bytes = max(result.kv_bytes, kv_bytes)
             result.weight_bytes = llm.footprint.weight_bytes
             result.threads, result.numerics = llm.threads, llm.numerics

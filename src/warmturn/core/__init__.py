@@ -1,6 +1,5 @@
 """Scheduling and caching decisions: no I/O, no clock, no tensors."""
 
-from warmturn.core.cache import Divergence
 from warmturn.core.drafts import DraftPolicy
 from warmturn.core.limits import Limits, blocks_needed
 from warmturn.core.request import Request
@@ -11,7 +10,6 @@ from warmturn.core.tokens import TokenArray, TokenSequence
 __all__ = [
     "Chunk",
     "Copy",
-    "Divergence",
     "DraftPolicy",
     "Limits",
     "Request",

@@ -1,21 +1,8 @@
 """The prefix cache: every group's pool, and the questions that span them."""
 
-from dataclasses import dataclass
-
-from warmturn.core.index import Entry
 from warmturn.core.limits import Limits
 from warmturn.core.pool import Pool
-from warmturn.core.tokens import TOKEN_BYTES, Chain, TokenSequence, token_ids
-
-
-@dataclass(frozen=True, slots=True)
-class Divergence:
-    """Where a prompt parts from the closest cached sequence."""
-
-    position: int
-    before: list[int]  # The last tokens they share.
-    cached: list[int]  # How the cached sequence goes on. Empty if it ends here.
-    given: list[int]  # How the prompt goes on.
+from warmturn.core.tokens import Chain, TokenSequence
 
 
 class Cache:
@@ -39,45 +26,18 @@ class Cache:
             if all(position == limit for position, _ in found):
                 return limit, [table for _, table in found]
 
-    def closest(self, chain: Chain, limit: int) -> tuple[int, Pool, Entry] | None:
+    def longest_agreement(self, chain: Chain, limit: int) -> int:
         """How far any cached sequence agrees with the chain, whether or not it can be resumed."""
         for index in range(limit // self.block_size, -1, -1):
-            found = []
-            for pool in self.pools:
-                shared, entry = pool.index.closest(chain.key(index), chain.piece(index, limit))
-                if entry is not None:
-                    found.append((index * self.block_size + shared, pool, entry))
-            if found:
-                return max(found, key=lambda match: (match[0], len(match[2].piece)))
-        return None
+            parent, piece = chain.key(index), chain.piece(index, limit)
+            found = [pool.index.closest(parent, piece) for pool in self.pools]
+            if lengths := [shared for shared, entry in found if entry is not None]:
+                return index * self.block_size + max(lengths)
+        return 0
 
     def resident(self, tokens: TokenSequence, root: bytes = b"") -> int:
         """How many of these tokens a request that continues them would not have to compute."""
         return self.lookup(Chain(tokens, root, self.block_size), len(tokens))[0]
-
-    def divergence(
-        self, tokens: TokenSequence, root: bytes = b"", context: int = 16
-    ) -> Divergence | None:
-        """With up to `context` tokens each side. None if the root has nothing to compare with."""
-        chain = Chain(tokens, root, self.block_size)
-        match = self.closest(chain, len(tokens))
-        if match is None:
-            return None
-        position, pool, entry = match
-        index, offset = divmod(position, self.block_size)
-        cached = entry.piece[offset * TOKEN_BYTES :] if entry.parent == chain.key(index) else b""
-        while len(cached) < context * TOKEN_BYTES and entry.key is not None:
-            children = pool.index.children(entry.key)
-            if not children:
-                break
-            entry = children[0]
-            cached += entry.piece
-        return Divergence(
-            position,
-            before=token_ids(tokens.piece(max(position - context, 0), position)),
-            cached=token_ids(cached)[:context],
-            given=token_ids(tokens.piece(position, position + context)),
-        )
 
     def evict(self, tokens: TokenSequence, root: bytes = b"", keep: int = 0) -> int:
         """Frees a sequence from its end back to `keep`, or to where another needs it.

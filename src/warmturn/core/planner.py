@@ -217,9 +217,9 @@ class Planner:
     def _mark_branch(self, ticket: Ticket, hit: int, limit: int) -> None:
         """Where two sequences part, a third is likely to: keep a checkpoint there."""
         ticket.checkpoints.add(hit, Worth.LIKELY)
-        closest = self.cache.closest(ticket.chain, limit)
-        if closest is not None and closest[0] >= hit + self._few_tokens:
-            ticket.checkpoints.add(closest[0], Worth.LIKELY)
+        agreed = self.cache.longest_agreement(ticket.chain, limit)
+        if agreed >= hit + self._few_tokens:
+            ticket.checkpoints.add(agreed, Worth.LIKELY)
 
     @property
     def _few_tokens(self) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 
 from warmturn import core
 from warmturn.engine import sampler
-from warmturn.engine.generation import Context, Generation, peak_of
+from warmturn.engine.generation import Context, Generation, checked_peak
 from warmturn.engine.messages import Request
 from warmturn.engine.sampler import Logprobs, Row
 from warmturn.engine.shaping import Shaper
@@ -62,11 +62,11 @@ class BeamSearch(Generation[Beam]):
             self._advance(len(sequence.output) + 1)
 
     def _candidates(self, beam: Beam, row: Row) -> list[Path]:
-        peak_of(row, int(row.argmax()))
+        checked_peak(float(row.max()))
         scores = row - np.float32(sampler.log_total(row))
         if beam.shaper:
             beam.shaper.apply(scores)
-            peak_of(scores, int(scores.argmax()))
+            checked_peak(float(scores.max()))
         tokens = sampler.largest(scores, self._width).tolist()
         wanted = self.request.sampling.logprobs
         logprobs = [None] * len(tokens) if wanted is None else sampler.logprobs(row, tokens, wanted)

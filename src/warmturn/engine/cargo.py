@@ -55,7 +55,7 @@ class Import(Query, frozen=True):
     roots: tuple[bytes, ...] = ()  # Theirs, if no request will bring them.
 
 
-class Inventory(Query, frozen=True):
+class ListBlocks(Query, frozen=True):
     """Answered by the roots, and the worth of every block by its address, in order of eviction."""
 
 
@@ -71,7 +71,7 @@ class SaveStartup(Query, frozen=True):
     folder: str
 
 
-CargoQuery = Survey | Resident | Export | Import | Inventory | Sleep | Wake | SaveStartup
+CargoQuery = Survey | Resident | Export | Import | ListBlocks | Sleep | Wake | SaveStartup
 
 
 class Cargo:
@@ -100,8 +100,8 @@ class Cargo:
                 return list(self._export(addresses, limit))
             case Import():
                 return self._import(query)
-            case Inventory():
-                return list(self._roots_in_use()), dict(self._inventory())
+            case ListBlocks():
+                return list(self._roots_in_use()), dict(self._blocks())
             case Sleep():
                 if not self._scheduler.idle:
                     raise InputError("Requests are still running. Let them end, then sleep.")
@@ -178,7 +178,7 @@ class Cargo:
         pool.enter(block.address.entry(number, Worth(block.worth), pool.block_size))
         return number
 
-    def _inventory(self) -> Iterator[tuple[Address, int]]:
+    def _blocks(self) -> Iterator[tuple[Address, int]]:
         for group, pool in enumerate(self._cache.pools):
             entries = [entry for queue in pool.cached for entry in queue.values()]
             for entry in entries + [entry for entry in pool.index if entry.block in pool.holders]:

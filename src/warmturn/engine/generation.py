@@ -95,7 +95,7 @@ class Generation(ABC, Generic[State]):
 
     def score_prompt(self, row: Row) -> None:
         """Takes the logits of the first prompt position that has not been scored."""
-        peak_of(row, int(row.argmax()))
+        checked_peak(float(row.max()))
         token = self.request.token_ids[len(self.prompt_logprobs) + 1]
         alternatives = self.request.sampling.prompt_logprobs or 0
         self.prompt_logprobs += sampler.logprobs(row, [token], alternatives)
@@ -181,12 +181,8 @@ class Generation(ABC, Generic[State]):
         return finish
 
 
-def peak_of(row: Row, best: int) -> float:
-    """The largest logit, once it is sure that a token can be chosen. A NaN counts as largest."""
-    return checked_peak(row.item(best))
-
-
 def checked_peak(peak: float) -> float:
+    """The largest logit, once it is sure that a token can be chosen. A NaN counts as largest."""
     if peak == -math.inf:
         raise InputError("No token is allowed: logit_bias and the constraint rule out all of them.")
     if not math.isfinite(peak):

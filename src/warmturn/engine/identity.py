@@ -14,7 +14,7 @@ log = logging.getLogger("warmturn.engine")
 
 
 @dataclass(frozen=True)
-class Cast:
+class RoleModel:
     """The model in one role."""
 
     fingerprint: str
@@ -24,7 +24,7 @@ class Cast:
 @dataclass(frozen=True)
 class Launch:
     reports: Sequence[Report]  # The target's first.
-    cast: Mapping[Role, Cast]
+    models: Mapping[Role, RoleModel]
     speculative: str
 
     @property
@@ -36,9 +36,9 @@ class Launch:
             f"identity[{each.label}]: " + " ".join(f"{k}={v}" for k, v in each.values().items())
             for each in self.identities
         ]
-        for role, cast in self.cast.items():
+        for role, model in self.models.items():
             modes = ",".join(sorted(_ple_modes([i for i in self.identities if i.role == role])))
-            ids = list(cast.ple_layer_ids)
+            ids = list(model.ple_layer_ids)
             lines.append(f"guard[{role}]: ple_mode={modes or 'unknown'} ple_layer_ids={ids}")
         return lines
 
@@ -61,7 +61,7 @@ def drafter_layer_ids(ids: Sequence[int], target_layers: int, own_layers: int) -
     return [each for each in ids if target_layers < each <= target_layers + own_layers]
 
 
-def read_launch(runner: Runner, cast: Mapping[Role, Cast], options: EngineOptions) -> Launch:
+def read_launch(runner: Runner, models: Mapping[Role, RoleModel], options: EngineOptions) -> Launch:
     """Asks each backend. One that cannot say is a warning, and no more."""
     reports: list[Report] = []
     for role, own in zip(ROLES, (runner, runner.drafter), strict=True):
@@ -70,7 +70,7 @@ def read_launch(runner: Runner, cast: Mapping[Role, Cast], options: EngineOption
         except Exception as error:
             reports.append(Unavailable.of(Place(role=role), error))
     reports.sort(key=lambda each: (ROLES.index(each.role), each.stage, each.rank))
-    return Launch(reports, cast, options.speculative)
+    return Launch(reports, models, options.speculative)
 
 
 def announce(launch: Launch, note: Callable[[str], None]) -> None:
@@ -78,7 +78,6 @@ def announce(launch: Launch, note: Callable[[str], None]) -> None:
         if isinstance(each, Unavailable):
             log.warning("identity[%s]: unavailable role=%s (%s)", each.label, each.role, each.cause)
     for line in launch.lines():
-        log.info(line)
         note(line)
 
 
@@ -112,7 +111,7 @@ def _check_tables(launch: Launch) -> None:
     first: dict[tuple[str, str, str], tuple[str, Identity]] = {}
     for identity in launch.identities:
         for table in identity.tables:
-            key = (identity.host, launch.cast[identity.role].fingerprint, table.name)
+            key = (identity.host, launch.models[identity.role].fingerprint, table.name)
             holder, other = first.setdefault(key, (table.holder, identity))
             if holder != table.holder:
                 raise ConfigError(

@@ -1,12 +1,13 @@
-"""Feeds parcels to an engine from another thread, with a bound on the bytes in between."""
+"""Moves parcels into and out of an engine from another thread, a bounded batch at a time."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
+from warmturn.core.addresses import Address
 from warmturn.core.tokens import Chain
-from warmturn.engine.cargo import Import
+from warmturn.engine.cargo import Export, Import
 from warmturn.kv.records import Parcel
 
 if TYPE_CHECKING:
@@ -15,6 +16,16 @@ if TYPE_CHECKING:
 BATCH_BYTES = 32 << 20
 """Copying this much holds up a step for some tens of milliseconds."""
 BATCHES_AHEAD = 8
+
+
+def exported(engine: "Engine", addresses: list[Address]) -> Iterator[Parcel]:
+    """Those of the blocks that are still there when their turn comes, in order."""
+    while addresses:
+        parcels = engine.ask(Export(engine.new_id(), addresses, BATCH_BYTES)).result()
+        if not parcels:
+            return
+        yield from parcels
+        addresses = addresses[addresses.index(parcels[-1].block.address) + 1 :]
 
 
 class Intake:

@@ -36,6 +36,10 @@ class Sampling(Struct, frozen=True, kw_only=True):
     keep_stop: bool = False
     skip_special_tokens: bool = True
 
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
 
 class Request(Struct, frozen=True, kw_only=True):
     """One prompt to continue. It has been checked."""

@@ -1,13 +1,32 @@
 """Runs a scheduler's step on a backend."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from warmturn import core
 from warmturn.backends.base import MAX_LOGIT_ROWS, NO_ADAPTER, Backend, Span
 from warmturn.backends.draws import QueueingBackend
+from warmturn.backends.settings import BackendSettings
 from warmturn.checkpoints.adapter import Adapter
 from warmturn.engine.sampler import Row
 from warmturn.errors import InputError
+
+
+def loaded(backend: Backend, num_blocks: Sequence[int]) -> Backend:
+    try:
+        backend.load(num_blocks)
+    except BaseException:
+        backend.close()
+        raise
+    return backend
+
+
+def reloader(
+    make: Callable[[BackendSettings], Backend], settings: BackendSettings, num_blocks: Sequence[int]
+) -> Callable[[], Backend]:
+    """How a backend comes back from a sleep: as it first started, but showing no progress."""
+    quiet = replace(settings, on_note=None, on_load=None)
+    return lambda: loaded(make(quiet), num_blocks)
 
 
 class Runner:

@@ -4,7 +4,7 @@ from warmturn import core
 from warmturn.backends.draws import Draw, Drawn
 from warmturn.engine import sampler
 from warmturn.engine.choice import Choice
-from warmturn.engine.generation import Generation, checked_peak, peak_of
+from warmturn.engine.generation import Generation, checked_peak
 from warmturn.engine.sampler import LOGPROB_FLOOR, Logprobs, Row
 from warmturn.engine.shaping import Shaper
 
@@ -55,7 +55,7 @@ class Sampled(Generation[tuple[Choice, Shaper | None]]):
         read_again = sampling.logprobs is not None or sampling.n > 1
         shaped = shaper.apply(row.copy() if read_again else row) if shaper else row
         token = int(shaped.argmax())
-        peak = peak_of(shaped, token)
+        peak = checked_peak(shaped.item(token))
         if sampling.temperature:
             chance = sampler.uniform(sampling.seed, choice.index, len(sequence.tokens))
             token = sampler.draw(shaped, peak, sampling, chance)

@@ -11,7 +11,7 @@ import numpy as np
 
 from warmturn import core
 from warmturn.engine import sampler
-from warmturn.engine.generation import Context, Generation, peak_of
+from warmturn.engine.generation import Context, Generation, checked_peak
 from warmturn.engine.messages import Request
 from warmturn.engine.sampler import Logprobs, Row
 
@@ -36,7 +36,7 @@ class Scoring(Generation[Node]):
         return Node(list(range(len(self._texts))), [])
 
     def take(self, sequence: core.Request, row: Row) -> None:
-        peak_of(row, int(row.argmax()))
+        checked_peak(float(row.max()))
         node, depth = self.sequences[sequence], len(sequence.output)
         branches: defaultdict[int, list[int]] = defaultdict(list)
         for member in node.members:

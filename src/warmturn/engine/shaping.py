@@ -20,11 +20,7 @@ class Shaper:
         self._sampling = sampling = request.sampling
         self._grammar = grammar.fork() if grammar else None
         self._length = 0
-        self._penalised = bool(
-            sampling.repetition_penalty != 1
-            or sampling.presence_penalty
-            or sampling.frequency_penalty
-        )
+        self._penalised = sampling.has_penalties
         # Tokens met so far, and how often the reply has each. The prompt's are repetitions only.
         met = dict.fromkeys(request.token_ids) if sampling.repetition_penalty != 1 else {}
         self._places = {token: place for place, token in enumerate(met)}
@@ -39,9 +35,7 @@ class Shaper:
         sampling, grammar = request.sampling, grammars.of(request)
         needed = (
             grammar
-            or sampling.repetition_penalty != 1
-            or sampling.presence_penalty
-            or sampling.frequency_penalty
+            or sampling.has_penalties
             or sampling.logit_bias
             or (sampling.min_new_tokens and sampling.stop_token_ids)
         )

@@ -1,13 +1,9 @@
 """From a model's name to a running engine. All that can be refused is, before weights download."""
 
-import hashlib
-import json
 import logging
 import os
-import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from warmturn import core
 from warmturn.backends.base import Backend, Footprint
@@ -15,46 +11,27 @@ from warmturn.backends.draws import QueueingBackend
 from warmturn.backends.identity import Role
 from warmturn.backends.settings import BackendSettings
 from warmturn.checkpoints import Checkpoint, open_checkpoint
-from warmturn.core.state import BLOCK_SIZE, FullAttention
 from warmturn.engine import machine
 from warmturn.engine.cargo import Cargo
 from warmturn.engine.generation import Context
 from warmturn.engine.grammars import Grammars
-from warmturn.engine.identity import Cast, announce, drafter_layer_ids, guard, read_launch
+from warmturn.engine.identity import RoleModel, announce, drafter_layer_ids, guard, read_launch
+from warmturn.engine.info import ModelInfo, id_of, kv_bytes_per_token, read_end_token_ids
 from warmturn.engine.observer import LoadObserver
 from warmturn.engine.options import EngineOptions
 from warmturn.engine.prepared import Prepared
-from warmturn.engine.runner import Runner
+from warmturn.engine.runner import Runner, reloader
 from warmturn.engine.sizing import WORKING_BYTES, Sizes, choose_sizes
 from warmturn.engine.speculation.setup import DraftModel, choose_ple_mode, speculate
 from warmturn.engine.stepper import Stepper
 from warmturn.engine.tier import DiskTier
-from warmturn.errors import ConfigError, ModelError
+from warmturn.errors import ConfigError
 from warmturn.kv.disk import DiskStore, private_folder
 from warmturn.models.model import Model
 from warmturn.models.source import ModelSource
 from warmturn.text import TextModel
 
 log = logging.getLogger("warmturn.engine")
-
-
-@dataclass(frozen=True)
-class ModelInfo:
-    """What callers need to know to make requests. Safe to use from any thread."""
-
-    text: TextModel
-    grammars: Grammars
-    generation_config: dict[str, Any]
-    end_token_ids: frozenset[int]
-    modules: dict[str, tuple[int, int]]
-    vocab_size: int
-    max_model_len: int
-    footprint: Footprint
-    kv_bytes_per_token: int  # Of the groups that grow with a sequence.
-    threads: int
-    numerics: dict[str, str]
-    numerics_id: str
-    config_id: str  # Of config.json and generation_config.json.
 
 
 def load(
@@ -69,7 +46,80 @@ def load(
     source = ModelSource(os.fspath(name), options.revision, options.max_model_len, mtp)
     checkpoint = open_checkpoint(name, revision=options.revision, on_progress=observer.progress)
     prepared = name if isinstance(name, Prepared) else None
-    settings = BackendSettings(
+    settings = _settings(options, source, prepared, observer)
+    remote = checkpoint.download_bytes > 0
+    model = source.build(checkpoint.preview() if remote else checkpoint)
+    text = TextModel.from_checkpoint(checkpoint, chat_template=chat_template)
+    generation_config = checkpoint.read_json("generation_config.json")
+    end_token_ids = read_end_token_ids(checkpoint, generation_config, text, model.vocab_size)
+    draft = DraftModel.open(options, model, text, observer.progress)
+    if prepared:
+        checkpoint.assume_fingerprint(prepared.fingerprint)
+        if draft and prepared.draft_fingerprint:
+            draft.checkpoint.assume_fingerprint(prepared.draft_fingerprint)
+    settings = replace(settings, ple_mode=choose_ple_mode(options, checkpoint, model, draft))
+    backend = _backend(options, model, settings)
+    try:
+        on_gpus = backend.device_memory() if isinstance(backend, QueueingBackend) else None
+        available = machine.available_memory() if on_gpus is None else on_gpus
+        sizes = _sizes(options, model, backend, draft, settings, available, on_gpus is not None)
+        if on_gpus is None:
+            _tell(observer, sizes.summary)
+        if remote:
+            backend.close()
+            checkpoint.download()
+            model = source.build(checkpoint)
+            backend = _backend(options, model, settings)
+        if on_gpus is not None and isinstance(backend, QueueingBackend):
+            available = backend.cache_memory() + backend.footprint.weight_bytes + WORKING_BYTES
+            sizes = _sizes(options, model, backend, draft, settings, available, True)
+            _tell(observer, sizes.summary)
+        backend.load(sizes.num_blocks)
+        numerics = {"model": checkpoint.fingerprint(), "rope": model.rope_id, **backend.numerics()}
+        if mtp:  # Its keys and values lie in the same blocks.
+            numerics["mtp"] = "1"
+    except BaseException:
+        backend.close()
+        raise
+    info = ModelInfo(
+        text=text,
+        grammars=Grammars(text, end_token_ids),
+        generation_config=generation_config,
+        end_token_ids=end_token_ids,
+        modules=model.modules,
+        vocab_size=model.vocab_size,
+        max_model_len=sizes.max_model_len,
+        footprint=backend.footprint,
+        kv_bytes_per_token=kv_bytes_per_token(model, backend.footprint),
+        threads=settings.threads,
+        numerics=numerics,
+        numerics_id=id_of([numerics, checkpoint.config]),
+        config_id=id_of([checkpoint.config, generation_config]),
+    )
+    context = Context(_scheduler(options, model, sizes), text, info.grammars)
+    runner = Runner(
+        backend,
+        options.max_loras,
+        reloader(partial(_backend, options, model), settings, sizes.num_blocks),
+    )
+    try:
+        runner.drafter = draft.start(runner, settings, sizes) if draft else None
+        speculation = speculate(options, context.scheduler, model, runner, draft, sizes)
+        identify = partial(read_launch, runner, _role_models(checkpoint, model, draft), options)
+        announce(launch := identify(), partial(_tell, observer))
+        guard(launch, options)
+        tier = _tier(options, context, info)
+    except BaseException:
+        runner.close()
+        raise
+    cargo = Cargo(context.scheduler, runner, info.numerics_id)
+    return Stepper(context, runner, cargo, tier, speculation, identify), info
+
+
+def _settings(
+    options: EngineOptions, source: ModelSource, prepared: Prepared | None, observer: LoadObserver
+) -> BackendSettings:
+    return BackendSettings(
         device=options.device,
         dtype=options.dtype,
         quantization=options.quantization,
@@ -90,98 +140,23 @@ def load(
         on_note=observer.note,
         on_load=observer.load,
     )
-    remote = checkpoint.download_bytes > 0
-    model = source.build(checkpoint.preview() if remote else checkpoint)
-    text = TextModel.from_checkpoint(checkpoint, chat_template=chat_template)
-    generation_config = checkpoint.read_json("generation_config.json")
-    end_token_ids = _end_token_ids(checkpoint, generation_config, text, model.vocab_size)
-    draft = DraftModel.open(options, model, text, observer.progress)
-    if prepared:
-        checkpoint.assume_fingerprint(prepared.fingerprint)
-        if draft and prepared.draft_fingerprint:
-            draft.checkpoint.assume_fingerprint(prepared.draft_fingerprint)
-    settings = replace(settings, ple_mode=choose_ple_mode(options, checkpoint, model, draft))
-    backend = _backend(options, model, settings)
-    try:
-        on_gpus = backend.device_memory() if isinstance(backend, QueueingBackend) else None
-        available = machine.available_memory() if on_gpus is None else on_gpus
-        sizes = _sizes(options, model, backend, draft, settings, available, on_gpus is not None)
-        if on_gpus is None:
-            log.info(sizes.summary)
-            observer.note(sizes.summary)
-        if remote:
-            backend.close()
-            checkpoint.download()
-            model = source.build(checkpoint)
-            backend = _backend(options, model, settings)
-        if on_gpus is not None and isinstance(backend, QueueingBackend):
-            available = backend.cache_memory() + backend.footprint.weight_bytes + WORKING_BYTES
-            sizes = _sizes(options, model, backend, draft, settings, available, True)
-            log.info(sizes.summary)
-            observer.note(sizes.summary)
-        backend.load(sizes.num_blocks)
-        numerics = {"model": checkpoint.fingerprint(), "rope": model.rope_id, **backend.numerics()}
-        if mtp:  # Its keys and values lie in the same blocks.
-            numerics["mtp"] = "1"
-    except BaseException:
-        backend.close()
-        raise
-    info = ModelInfo(
-        text=text,
-        grammars=Grammars(text, end_token_ids),
-        generation_config=generation_config,
-        end_token_ids=end_token_ids,
-        modules=model.modules,
-        vocab_size=model.vocab_size,
-        max_model_len=sizes.max_model_len,
-        footprint=backend.footprint,
-        kv_bytes_per_token=_bytes_per_token(model, backend.footprint),
-        threads=settings.threads,
-        numerics=numerics,
-        numerics_id=_hash([numerics, checkpoint.config]),
-        config_id=_hash([checkpoint.config, generation_config]),
-    )
-    context = Context(_scheduler(options, model, sizes), text, info.grammars)
-    runner = Runner(backend, options.max_loras, partial(_reload, options, model, settings, sizes))
-    try:
-        runner.drafter = draft.start(runner, settings, sizes) if draft else None
-        speculation = speculate(options, context.scheduler, model, runner, draft, sizes)
-        identify = partial(read_launch, runner, _cast(checkpoint, model, draft), options)
-        announce(launch := identify(), observer.note)
-        guard(launch, options)
-        tier = _tier(options, context, info)
-    except BaseException:
-        runner.close()
-        raise
-    cargo = Cargo(context.scheduler, runner, info.numerics_id)
-    return Stepper(context, runner, cargo, tier, speculation, identify), info
 
 
-def _cast(checkpoint: Checkpoint, model: Model, draft: DraftModel | None) -> dict[Role, Cast]:
+def _role_models(
+    checkpoint: Checkpoint, model: Model, draft: DraftModel | None
+) -> dict[Role, RoleModel]:
     fingerprint, ids = checkpoint.fingerprint(), model.ple_layer_ids
-    cast: dict[Role, Cast] = {"target": Cast(fingerprint, ids)}
+    models: dict[Role, RoleModel] = {"target": RoleModel(fingerprint, ids)}
     if draft:
-        cast["draft"] = Cast(draft.checkpoint.fingerprint(), draft.model.ple_layer_ids)
+        models["draft"] = RoleModel(draft.checkpoint.fingerprint(), draft.model.ple_layer_ids)
     elif model.predictor:
-        cast["draft"] = Cast(fingerprint, drafter_layer_ids(ids, len(model.layers), 1))
-    return cast
+        models["draft"] = RoleModel(fingerprint, drafter_layer_ids(ids, len(model.layers), 1))
+    return models
 
 
-def _reload(
-    options: EngineOptions, model: Model, settings: BackendSettings, sizes: Sizes
-) -> Backend:
-    backend = _backend(options, model, replace(settings, on_note=None, on_load=None))
-    try:
-        backend.load(sizes.num_blocks)
-    except BaseException:
-        backend.close()
-        raise
-    return backend
-
-
-def _bytes_per_token(model: Model, footprint: Footprint) -> int:
-    sizes = zip(model.groups, footprint.block_bytes, strict=True)
-    return sum(size for kind, size in sizes if isinstance(kind, FullAttention)) // BLOCK_SIZE
+def _tell(observer: LoadObserver, line: str) -> None:
+    log.info(line)
+    observer.note(line)
 
 
 def _tier(options: EngineOptions, context: Context, info: ModelInfo) -> DiskTier | None:
@@ -246,26 +221,3 @@ def _scheduler(options: EngineOptions, model: Model, sizes: Sizes) -> core.Sched
         stages=options.pipeline_parallel_size,
     )
     return core.Scheduler(limits)
-
-
-def _end_token_ids(
-    checkpoint: Checkpoint, generation_config: dict[str, Any], text: TextModel, vocab_size: int
-) -> frozenset[int]:
-    """An id outside the vocabulary, such as the -1 of some configs, can never be drawn."""
-    ids = list(text.end_token_ids)
-    configs = {"generation_config.json": generation_config, "config.json": checkpoint.config}
-    for file, config in configs.items():
-        listed = config.get("eos_token_id")
-        for token in listed if isinstance(listed, list) else [listed]:
-            if whole := re.fullmatch(r"(-?[0-9]{1,18})(\.0)?", str(token).strip()):  # "2" and 2.0.
-                ids.append(int(whole[1]))
-            elif token is not None:
-                raise ModelError(
-                    f"{file} of {checkpoint.name} sets eos_token_id to {listed!r:.80}, "
-                    "but it must be a token id or a list of them. Correct it."
-                )
-    return frozenset(token for token in ids if 0 <= token < vocab_size)
-
-
-def _hash(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]

@@ -12,8 +12,7 @@ from warmturn import core
 from warmturn.core.addresses import Address, find, needed
 from warmturn.core.cache import Cache
 from warmturn.core.tokens import Chain
-from warmturn.engine.cargo import Export
-from warmturn.engine.intake import BATCH_BYTES, Intake
+from warmturn.engine.intake import Intake, exported
 from warmturn.engine.messages import Proceed, Request
 from warmturn.errors import EngineError, WarmturnError
 from warmturn.kv.disk import DiskStore
@@ -155,18 +154,12 @@ class DiskTier:
             self._engine.tell(Proceed(request_id, intake.count))
 
     def _write(self, addresses: list[Address], is_turn: bool) -> None:
-        left = addresses
         try:
-            left = self.store.plan(addresses, list(map(self._size, addresses)), is_turn)
-            while left:
-                query = Export(self._engine.new_id(), left, BATCH_BYTES)
-                if not (parcels := self._engine.ask(query).result()):
-                    break
-                for parcel in parcels:
-                    self.store.write(parcel)
-                    self.written_blocks += 1
-                    self._writes_fail = False
-                left = left[left.index(parcels[-1].block.address) + 1 :]
+            lacking = self.store.plan(addresses, list(map(self._size, addresses)), is_turn)
+            for parcel in exported(self._engine, lacking):
+                self.store.write(parcel)
+                self.written_blocks += 1
+                self._writes_fail = False
         except EngineError:
             pass
         except (OSError, WarmturnError) as error:

@@ -92,11 +92,13 @@ class Config:
             self.reject(key, "an object")
         return replace(self, values=value)
 
+    def choices(self, key: str, known: Collection[str], default: list[str]) -> list[str]:
+        """A list as long as `default`."""
+        listed = self.items(key, str, count=len(default)) if key in self else default
+        return [self.with_values({key: each}).choice(key, known) for each in listed]
+
     def layer_types(self, known: Collection[str], default: list[str]) -> list[str]:
-        if "layer_types" not in self:
-            return default
-        types = self.items("layer_types", str, count=self.layers)
-        return [self.with_values({"layer_types": t}).choice("layer_types", known) for t in types]
+        return self.choices("layer_types", known, default)
 
     def require(self, **only: object) -> None:
         """Refuses settings that change the maths, unless they are absent or have these values."""

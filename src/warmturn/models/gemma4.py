@@ -146,13 +146,11 @@ def _layer_config(config: Config, index: int, layer_type: str) -> Config:
 def _attention(
     config: Config, scope: Scope, ropes: Ropes, layer_type: str, reused: KVLayer | None
 ) -> Attention:
-    heads, hidden, bias = (
-        Heads.of(config),
-        config.size("hidden_size"),
-        config.flag("attention_bias"),
-    )
+    heads, hidden = Heads.of(config), config.size("hidden_size")
+    bias = config.flag("attention_bias")
     keys_are_values = config.flag("attention_k_eq_v") and layer_type == FULL
-    projections = dict(list(heads.projections.items())[: 1 if reused else 3 - keys_are_values])
+    absent = ("k_proj", "v_proj") if reused else ("v_proj",) if keys_are_values else ()
+    projections = {name: size for name, size in heads.projections.items() if name not in absent}
     query_norm, stored_norms = rms_norm(config, scope / "q_norm", heads.dim), None
     if not reused:
         stored_norms = rms_norm(config, scope / "k_norm", heads.dim), query_norm.plain(heads.dim)

@@ -15,6 +15,7 @@ DEFAULTS = {
     "sliding_window": 1024,
     "rope_parameters": {FULL: {"rope_theta": 5e5}, SLIDING: {"rope_theta": 1e4}},
 }
+_LAYER_TYPES, _MLP_TYPES = (FULL, SLIDING), ("sparse", "dense")
 
 
 def build(config: Config, root: Scope) -> Model:
@@ -26,16 +27,12 @@ def build(config: Config, root: Scope) -> Model:
         feed_forward = routed_mlp if mlp_type == "sparse" else mlp
         return block(config, scope, mixer, feed_forward(config, scope / "mlp"))
 
-    def types(key: str, usual: str, other: str, count: int) -> list[str]:
-        listed = config.items(key, str, count=count) if key in config else [usual] * count
-        return [config.with_values({key: each}).choice(key, (usual, other)) for each in listed]
-
-    kinds = types("layer_types", FULL, SLIDING, count)
-    mlps = types("mlp_layer_types", "sparse", "dense", count)
+    kinds = config.layer_types(_LAYER_TYPES, [FULL] * count)
+    mlps = config.choices("mlp_layer_types", _MLP_TYPES, ["sparse"] * count)
     model = decoder(config, root, list(map(layer, layer_scopes(config, root), kinds, mlps)))
     if not config.mtp:
         return model
     names = mtp.Names.find(config, root)
-    [kind] = types("mtp_layer_types", SLIDING, FULL, 1)
-    [mlp_type] = types("mtp_mlp_layer_types", "sparse", "dense", 1)
+    [kind] = config.choices("mtp_layer_types", _LAYER_TYPES, [SLIDING])
+    [mlp_type] = config.choices("mtp_mlp_layer_types", _MLP_TYPES, ["sparse"])
     return mtp.with_fused_predictor(model, config, names, layer(names.block, kind, mlp_type))

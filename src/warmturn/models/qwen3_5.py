@@ -110,11 +110,8 @@ def gated_delta_net(config: Config, scope: Scope) -> GatedDeltaNet:
 
 def gated_attention(config: Config, scope: Scope, ropes: Ropes) -> GatedAttention:
     config.require(attn_output_gate=True)
-    heads, hidden, bias = (
-        Heads.of(config),
-        config.size("hidden_size"),
-        config.flag("attention_bias"),
-    )
+    heads, hidden = Heads.of(config), config.size("hidden_size")
+    bias = config.flag("attention_bias")
     width = heads.queries * heads.dim
     projections = {**heads.projections, "q_proj": 2 * width}
     return GatedAttention(

@@ -106,10 +106,6 @@ class Tokenizer:
             text = text.removeprefix(b" ")
         return text.decode(errors="replace")
 
-    def token_text(self, token_id: int) -> str:
-        """The token alone, with U+FFFD for a part of a character."""
-        return self.token_bytes(token_id).decode(errors="replace")
-
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds to a text. Ids that only pad the model's logits add nothing."""
         found = self._bytes.get(token_id)

@@ -9,7 +9,7 @@ from warmturn.backends.modes import PleMode
 from warmturn.backends.settings import BackendSettings
 from warmturn.checkpoints import Checkpoint, Progress, open_checkpoint
 from warmturn.engine.options import EngineOptions
-from warmturn.engine.runner import Runner
+from warmturn.engine.runner import Runner, loaded, reloader
 from warmturn.engine.sizing import Sizes
 from warmturn.engine.speculation import suffix
 from warmturn.engine.speculation.drafter import Drafter
@@ -63,17 +63,11 @@ class DraftModel:
             self.checkpoint.download()
             self.model = self.source.build(self.checkpoint)
 
-        def load(settings: BackendSettings) -> Backend:
-            backend = self._backend(target.backend, settings)
-            try:
-                backend.load(sizes.draft_blocks)
-            except BaseException:
-                backend.close()
-                raise
-            return backend
+        def make(settings: BackendSettings) -> Backend:
+            return self._backend(target.backend, settings)  # The target's is new after a sleep.
 
-        quietly = replace(settings, on_note=None, on_load=None)
-        return Runner(load(settings), 0, lambda: load(quietly))
+        blocks = sizes.draft_blocks
+        return Runner(loaded(make(settings), blocks), 0, reloader(make, settings, blocks))
 
     def _backend(self, target: Backend, settings: BackendSettings) -> Backend:
         own = replace(settings, role="draft", source=self.source, max_loras=0)
