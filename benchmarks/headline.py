@@ -120,11 +120,7 @@ def measure(name: str, command: list, output: Path, limit: int | None) -> Result
         # One short request first, so that no server is timed while it touches its weights.
         replay("example", server.url, output, "--request-limit", 1)
         summary = replay(AGENT_TRACE, server.url, output, *flags)
-    sessions, later = set(), []
-    for record in sorted(read_run(output, name).records, key=lambda each: each.arrival_s):
-        if record.session_id in sessions and record.ttft_s:
-            later.append(record.ttft_s)
-        sessions.add(record.session_id)
+    later = [each.ttft_s for each in read_run(output, name).records if each.turn > 1]
     return Result(name, summary, statistics.median(later or [math.nan]))
 
 
