@@ -30,6 +30,7 @@ SPLIT_PARTS, MAX_SPLITS = 2048, 32
 """Each decoding row's keys are split, so that a step's heads make about this many parts."""
 
 Mask = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+_Lists = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
 
 
 def slots(batch: Batch, group: int) -> Tensor:
@@ -172,9 +173,11 @@ def flex(
         heads, keys, values = (
             functional.pad(x, (0, MIN_FLEX_DIM - dim)) for x in (heads, keys, values)
         )
-    plain = size > 1 and window is None and seen is None
+    listed: _Lists = counts, blocks, None, None
+    if size > 1 and window is None and seen is None:
+        listed = _set_past_apart(counts, blocks, positions)
     mask = flex_attention.BlockMask.from_kv_blocks(
-        *(_set_past_apart(counts, blocks, positions) if plain else (counts, blocks)),
+        *listed,
         BLOCK_SIZE=(TILE_ROWS, BLOCK_SIZE),
         mask_mod=_mask(origins, positions, seen, window),
         seq_lengths=(heads.shape[2], keys.shape[2]),
@@ -195,7 +198,7 @@ def flex(
     return _as_rows(mixed[..., :dim], size)
 
 
-def _set_past_apart(counts: Tensor, blocks: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
+def _set_past_apart(counts: Tensor, blocks: Tensor, positions: Tensor) -> _Lists:
     """The blocks that need the mask, then those that end before a tile begins, each with counts."""
     past, width = (positions[:, :1, None] // BLOCK_SIZE).contiguous(), blocks.shape[3]
     later = (past[..., None] + torch.arange(width, device=blocks.device)).clamp(max=width - 1)
