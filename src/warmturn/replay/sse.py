@@ -1,5 +1,7 @@
 """Splits a byte stream into the data of its server-sent events."""
 
+from warmturn.cluster.events import EventBuffer
+
 MAX_EVENT_BYTES = 64 << 20
 
 
@@ -10,14 +12,11 @@ class EventTooLong(ValueError):
 class EventSplitter:
     def __init__(self) -> None:
         self.comment = b""  # The latest event that was one.
-        self._rest = b""
+        self._buffer = EventBuffer()
 
     def feed(self, data: bytes) -> list[bytes]:
-        text = self._rest + data
-        if b"\r" in text:
-            text = text.replace(b"\r\n", b"\n")
-        *events, self._rest = text.split(b"\n\n")
-        if len(self._rest) > MAX_EVENT_BYTES:
+        events = self._buffer.split(data)
+        if len(self._buffer.rest) > MAX_EVENT_BYTES:
             raise EventTooLong(f"an event is over {MAX_EVENT_BYTES >> 20} MiB")
         found = []
         for event in events:

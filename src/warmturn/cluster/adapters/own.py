@@ -1,6 +1,5 @@
 """warmturn's workers. The one that decodes fetches the KV, and any can go on with a stream."""
 
-import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Self
@@ -29,7 +28,6 @@ from warmturn.kv.secret import SECRET_VARIABLE, cluster_pass
 from warmturn.routing import Outcome
 from warmturn.routing.settings import Mechanism, Role
 
-_MARK = re.compile(rb"^%b([^\n]*)\n\n" % re.escape(MARK_PREFIX), re.MULTILINE)
 _read_mark = msgspec.json.Decoder(Mark).decode
 _CLOSES_A_CALL = 1024
 
@@ -44,34 +42,36 @@ class MarkReader(Reader):
         self._marked = False
 
     def feed(self, data: bytes) -> bytes:
-        text, start, ready = self._rest + data, 0, b""
-        for found in _MARK.finditer(text):
-            mark, piece, start = _read_mark(found[1]), text[start : found.start()], found.end()
-            self._marked = True
+        ready = b""
+        for event in self._buffer.split(data):
+            if not event.startswith(MARK_PREFIX):
+                self._held += event + b"\n\n"
+                continue
+            text = event.removeprefix(MARK_PREFIX)
+            mark, self._marked = _read_mark(text), True
             if mark.end and (mark.error or 0) >= 500:
                 self.failure = f"it ended the stream with status {mark.error}"
                 break
-            self._held += piece
             if mark.end:
                 self.ended, self.refused, self.report = True, mark.error is not None, mark.report
                 break
             self.started |= bool(mark.ids)
-            self._held_marks.append(msgspec.Raw(found[1]))
+            self._held_marks.append(msgspec.Raw(text))
             if not mark.done:  # A client that sees the last token may send its next turn at once.
-                ready, self._held = ready + self._held, b""
+                ready += self._held
+                self._held.clear()
                 self._sent += self._held_marks
                 self._held_marks.clear()
-        self._rest = text[start:]
         self._check_size()
         return ready
 
     def end(self) -> bytes:
         if not self._marked and not self._sent:  # An error that is told as a stream.
             self.refused = True
-            return self._rest
+            return bytes(self._held + self._buffer.rest)
         if not self.ended:
             self.failure = "its stream ended early"
-        return self._held
+        return bytes(self._held)
 
     def whole(self, headers: Mapping[str, str], body: bytes) -> bytes:
         if REPORT_HEADER in headers:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from warmturn.cluster.adapters.link import MAX_REPLY_BYTES
+from warmturn.cluster.events import EventBuffer
 from warmturn.cluster.loose_json import count, loads, part
 from warmturn.kv.orders import Report
 from warmturn.routing import Outcome, Turn
@@ -39,26 +40,27 @@ class Reader:
         self.output_tokens: int | None = None
         self._cached_tokens: int | None = None
         self._turn = turn
-        self._rest = self._held = b""
+        self._buffer = EventBuffer()
+        self._held = bytearray()  # Read, and not yet sent on.
         self._events = 0
         self._first = b""
         self._latest: deque[bytes] = deque(maxlen=4)
 
     def feed(self, data: bytes) -> bytes:
         """What can be sent on now. A stream's last events wait for `end`."""
-        *events, self._rest = (self._rest + data).replace(b"\r\n", b"\n").split(b"\n\n")
-        self._check_size()
         ready = b""
-        for event in events:
+        for event in self._buffer.split(data):
             if self._held or _LAST_EVENT.match(event):
                 self._held += self._take(event)
             else:
                 ready += self._take(event)
+        self._check_size()
         return ready
 
     def end(self) -> bytes:
         """The rest of a stream that has ended in good order."""
-        last = self._held + (self._take(self._rest) if self._rest.strip() else b"")
+        rest = bytes(self._buffer.rest).replace(b"\r\n", b"\n")
+        last = bytes(self._held) + (self._take(rest) if rest.strip() else b"")
         for event in (self._first, *self._latest):
             self.learn(event_data(event))
         return last
@@ -116,5 +118,5 @@ class Reader:
         return self.changed(event) + b"\n\n"
 
     def _check_size(self) -> None:
-        if len(self._rest) + len(self._held) > MAX_REPLY_BYTES:
+        if len(self._buffer.rest) + len(self._held) > MAX_REPLY_BYTES:
             self.failure = f"an event is over {MAX_REPLY_BYTES >> 20} MiB"
