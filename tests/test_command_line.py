@@ -1,5 +1,6 @@
 """What the `warmturn` command does before any subcommand runs."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -22,7 +23,9 @@ def test_the_overview_lists_every_command_without_importing_any():
 @pytest.mark.parametrize("name", COMMANDS)
 def test_each_command_has_help(name, capsys):
     assert main([name, "--help"]) == 0
-    assert f"warmturn {name}" in capsys.readouterr().out
+    page = capsys.readouterr().out
+    assert f"warmturn {name}" in page
+    assert not re.search(r'default: (\(\)|""|None|\]|\d\.\d{8})', page)
 
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")

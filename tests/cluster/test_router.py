@@ -392,3 +392,10 @@ def test_a_later_turn_with_its_ids_in_the_wrong_field_gets_the_workers_refusal(s
     router, session = route(serve()), {"x-session-id": "s"}
     ids = continued([5, 6, 7], bits(router.ok("/generate", body([5, 6, 7]), session)), [8])
     assert router.ask("/generate", {"prompt": ids}, session).status == 400
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_no_header_comes_twice(serve, route, stream):
+    reply = route(serve()).ask("/generate", body([5, 6, 7], stream=stream))
+    names = [name.lower() for name in reply.headers]
+    assert reply.status == 200 and len(names) == len(set(names))

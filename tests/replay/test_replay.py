@@ -144,7 +144,7 @@ def test_output_cut_inside_a_character_is_still_a_token(server, replay):
     server.script = lambda _: [broken, delta("stop", content="\ud83d"), DONE]
     run = replay(chain([20, 40]), "--api chat")
     assert (column(run, "error"), column(run, "output_length")) == ([None] * 2, [2] * 2)
-    assert "2 replies had another length" in run.err
+    assert "2 requests got a reply of another length" in run.err
 
 
 def test_events_survive_any_split():

@@ -104,6 +104,7 @@ def test_a_browser_draws_every_chart_offline(page, tmp_path):
         ("run.jsonl", '\n{"timestamp_s": 0}', "line 2: not a row of results"),
         ("run.jsonl.summary.json", '{"version": 2}', "has version 2"),
         ("run.jsonl.summary.json", "{", "is damaged"),
+        ("run.jsonl.summary.json", f'{{"version": 1, "errors": {2**63}}}', "`$.errors`"),
     ],
 )
 def test_bad_runs(tmp_path, capsys, name, content, message):

@@ -124,6 +124,11 @@ def test_bad_input_is_refused_before_anything_is_written(flags, text, words, sim
     assert not (tmp_path / "run.jsonl").exists()
 
 
+def test_a_closed_loop_shows_no_wait_for_a_slot(simulate):
+    table = simulate(*FIXED)[1]
+    assert "Latency p99" in table and "slot" not in table
+
+
 def test_rows_that_go_to_a_device_leave_no_summary_beside_it(simulate, tmp_path):
     (tmp_path / "sink").symlink_to(os.devnull)
     code, out, _ = simulate(*FIXED, "--output", "sink", "--json")

@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from warmturn.errors import InputError, WarmturnError
 from warmturn.imports import importing
@@ -100,11 +100,18 @@ def build_app() -> "App":
         name="warmturn",
         help=SUMMARY,
         version=release,
-        default_parameter=Parameter(negative_iterable=()),
+        default_parameter=Parameter(negative_iterable=(), show_default=_shown_default),
     )
     for name, (target, summary) in COMMANDS.items():
         app.command(f"warmturn.cli.{target}", name=name, help=summary)
     return app
+
+
+def _shown_default(value: object) -> Any:
+    """None, for a default that says only that the flag is left out."""
+    if value is None or value in ((), ""):
+        return None
+    return f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def _fail(error: object, code: int) -> int:

@@ -12,6 +12,7 @@ from rich.progress import MofNCompleteColumn
 
 from warmturn.cli.console import progress_bars, stderr
 from warmturn.jobs.journal import Destination
+from warmturn.results.table import counted
 
 if TYPE_CHECKING:
     from warmturn.jobs.job import Summary
@@ -60,7 +61,7 @@ def job_progress(destination: Destination, as_json: bool) -> Iterator[Callable[[
 
 def _conclude(summary: "Summary", seconds: float, as_json: bool) -> None:
     stderr.print(
-        f"{summary.rows:,} {'row' if summary.rows == 1 else 'rows'}, {summary.errors:,} failed. "
+        f"{counted(summary.rows, 'row')}, {summary.errors:,} failed. "
         f"In {seconds:,.1f} s: "
         f"{summary.prompt_tokens:,} prompt tokens ({summary.cached_tokens:,} cached), "
         f"{summary.output_tokens:,} output tokens."

@@ -19,7 +19,7 @@ class _Settings(RoutingSettings):
         """`chosen` checks the values, once the workers have settled the mechanism."""
 
 
-Urls = Annotated[tuple[str, ...], Parameter(show_default=False)]
+Urls = tuple[str, ...]
 RoutingFlags = Annotated[_Settings, Parameter(name="*", group="Routing")]
 DEFAULT_ROUTING = _Settings()
 

@@ -4,8 +4,8 @@ import json
 import os
 import shlex
 import signal
+import socket
 import sys
-import time
 from pathlib import Path
 
 from warmturn.api.async_llm import AsyncLLM
@@ -120,10 +120,22 @@ def _stay(server: Server, log_level: LogLevel) -> None:
     assert server.service is not None
     try:
         _announce(server, server.service, brief=log_level != "info")
-        while True:
-            time.sleep(0.5)  # A signal that another thread takes would not end a pause.
+        _wait_for_signals()
     except _Terminated:
         server.drain()
+
+
+def _wait_for_signals() -> None:
+    """Until a handler raises. `signal.pause` would miss a signal that another thread takes."""
+    reader, writer = socket.socketpair()
+    with reader, writer:
+        writer.setblocking(False)
+        before = signal.set_wakeup_fd(writer.fileno())
+        try:
+            while True:
+                reader.recv(1)
+        finally:
+            signal.set_wakeup_fd(before)
 
 
 def _terminate(*_: object) -> None:

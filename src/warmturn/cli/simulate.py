@@ -14,7 +14,7 @@ from warmturn.cluster.file import read_cluster
 from warmturn.errors import InputError
 from warmturn.results.files import RunWriter, run_files
 from warmturn.results.summary import Slo
-from warmturn.results.table import comparison, percent, seconds
+from warmturn.results.table import comparison, counted, percent, seconds
 from warmturn.sim.lengths import Lengths
 from warmturn.sim.metrics import SimulatedRecord, SimulatedSummary
 from warmturn.sim.perfetto import write_perfetto
@@ -108,7 +108,8 @@ def simulate(
 def _tell(simulation: Simulation, summary: SimulatedSummary, load: Trace) -> None:
     errors = Counter(record.error for record in simulation.records if record.error)
     if errors:
-        warn(f"{errors.total():,} requests failed, such as: {errors.most_common(1)[0][0]}")
+        [(commonest, _)] = errors.most_common(1)
+        warn(f"{counted(errors.total(), 'request')} failed, such as: {commonest}")
     if unfinished := summary.simulation.unfinished:
         more = ", and the rest in the summary" if len(unfinished) > MAX_LISTED else ""
         stderr.print(

@@ -13,7 +13,7 @@ from warmturn.cli.outputs import check_output, replacing
 from warmturn.cli.trace_flags import DEFAULT_READING, ReadFlags, load_trace
 from warmturn.errors import InputError
 from warmturn.flags import check_range, flag
-from warmturn.results.table import percent
+from warmturn.results.table import counted, percent
 from warmturn.workload import convert as cut
 from warmturn.workload import scaling
 from warmturn.workload.sharing import Sharing
@@ -153,7 +153,7 @@ def _check_output(output: Path, inputs: list[Path]) -> None:
 def _write(requests: list[TraceRequest], output: Path) -> None:
     with replacing(output) as draft:
         write_trace(requests, draft)
-    stderr.print(f"Wrote {len(requests):,} requests to {output}.")
+    stderr.print(f"Wrote {counted(len(requests), 'request')} to {output}.")
 
 
 def _factor(name: str, text: str | None) -> float | None:

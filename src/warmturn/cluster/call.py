@@ -15,6 +15,7 @@ _OWN_HEADERS = frozenset(
     {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "expect", "host"}
     | {"content-length", "content-encoding", "accept-encoding", "date", "server", "vary"}
     | {"origin", "referer", "cookie", "set-cookie", "x-request-id", "request-id"}
+    | {"x-content-type-options"}
     | {PASS_HEADER, ORDERS_HEADER, REPORT_HEADER, ROUTE_HEADER, TARGET_HEADER}
 )
 _OWN_PREFIXES = ("proxy-", "sec-", "access-control-")

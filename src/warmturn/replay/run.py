@@ -23,6 +23,7 @@ from warmturn.replay.target import USUAL_VOCABULARY, Target, connect, discover
 from warmturn.results.files import RunWriter
 from warmturn.results.records import Record
 from warmturn.results.summary import Slo, Summary, TraceInfo, summarize
+from warmturn.results.table import counted
 from warmturn.server.listener import raise_file_limit
 from warmturn.workload.driver import Dispatch, Driver
 from warmturn.workload.sharing import Sharing
@@ -145,9 +146,11 @@ class _Run:
     def _description(self) -> str:
         options, target = self._options, self._target
         span = max(request.timestamp_s for request in self._requests) / options.time_scale
-        pace = f"paced over {span:,.0f} s or more" if options.pace else "flat out"
+        pace = "flat out" if not options.pace else "paced"
+        pace += f" over {span:,.0f} s or more" if options.pace and span >= 1 else ""
         limit = f", {slots} at a time" if (slots := options.pacing.slots) else ""
-        return f"{len(self._requests):,} requests to {target.url} ({target.api} API), {pace}{limit}"
+        requests = counted(len(self._requests), "request")
+        return f"{requests} to {target.url} ({target.api} API), {pace}{limit}"
 
     def _warn(self, messages: Iterator[str]) -> None:
         for message in messages:
@@ -158,8 +161,8 @@ class _Run:
         target, lengths = self._target, self._sharing.input + self._sharing.output
         if target.context and (too_long := int((lengths > target.context).sum())):
             yield (
-                f"{too_long:,} requests need more than the server's {target.context:,} tokens of "
-                f"context. Scale with: warmturn trace convert --max-model-len {target.context}"
+                f"{counted(too_long, 'request')} cannot fit the server's {target.context:,} tokens "
+                f"of context. Scale with: warmturn trace convert --max-model-len {target.context}"
             )
         if target.other_model and not APIS[target.api].names_model:
             yield f"--model has no effect over the {target.api} API. Use --api completions or chat."
@@ -178,22 +181,23 @@ class _Run:
             yield slowness
         elif late := sum((r.driver_lag_s or 0) > LATE_S for r in self._writer.records):
             yield (
-                f"{late:,} requests left over {LATE_S:g} s late, which their latencies leave out: "
-                "the server was slow to accept connections, or the driver to send. "
+                f"{counted(late, 'request')} left over {LATE_S:g} s late, which latencies leave "
+                "out: the server was slow to accept connections, or the driver to send. "
                 "See driver_lag_s in the rows."
             )
         if count := self._sender.wrong_lengths:
             yield (
-                f"{count:,} replies had another length than was asked for. "
+                f"{counted(count, 'request')} got a reply of another length than was asked for. "
                 "The server ignores ignore_eos, or ran out of context."
             )
         if isinstance(self._prompts, TokenPrompts) and (count := self._prompts.unknown_outputs):
             yield (
-                f"The server gave no token ids for {count:,} replies and has no /tokenize, so "
-                "later turns hold made-up outputs and hit the cache less. Try --api chat."
+                f"The server gave no token ids for {counted(count, 'output')} and has no "
+                "/tokenize, so later turns hold made-up ones and hit the cache less. "
+                "Try --api chat."
             )
         if count := self._sessions.left_open:
-            yield f"The server did not close {count:,} sessions when asked."
+            yield f"The server did not close {counted(count, 'session')} when asked."
 
     def _write_summary(self, interrupted: bool) -> Summary:
         options, trace = self._options, self._trace

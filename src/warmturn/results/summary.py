@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from warmturn.results.records import Record
 
 VERSION = 1
+_Total = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
 class Distribution(msgspec.Struct):
@@ -44,7 +45,7 @@ class Slo(msgspec.Struct, frozen=True):
 
 class Goodput(msgspec.Struct):
     slo: Slo
-    requests: int
+    requests: _Total
     share: float | None
     requests_per_s: float | None
     output_tokens_per_s: float | None
@@ -61,24 +62,24 @@ class Summary(msgspec.Struct, kw_only=True):
     """Latencies, tokens and hits count completed requests only."""
 
     version: int = VERSION
-    requests: int
-    completed: int
-    errors: int
+    requests: _Total
+    completed: _Total
+    errors: _Total
     duration_s: float
     output_tokens_per_s: float | None
     cache_hit_rate: float | None
-    kv_transfer_blocks: int | None
-    execution_modes: dict[str, int]
+    kv_transfer_blocks: _Total | None
+    execution_modes: dict[str, _Total]
     ttft_s: Distribution
     tpot_s: Distribution
     latency_s: Distribution
     slot_wait_s: Distribution = msgspec.field(default_factory=Distribution)
     driver_lag_s: Distribution = msgspec.field(default_factory=Distribution)
     requests_per_s: float | None = None
-    input_tokens: int | None = None
-    output_tokens: int | None = None
+    input_tokens: _Total | None = None
+    output_tokens: _Total | None = None
     goodput: Goodput | None = None
-    block_size: int | None = None
+    block_size: _Total | None = None
     trace: TraceInfo | None = None
     settings: dict[str, Any] = {}
     interrupted: bool = False

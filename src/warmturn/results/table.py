@@ -19,6 +19,10 @@ def percent(value: float | None) -> str:
     return UNKNOWN if value is None else f"{value:.1%}"
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def _number(value: float | None, digits: int = 0) -> str:
     return UNKNOWN if value is None else f"{value:,.{digits}f}"
 
@@ -27,6 +31,12 @@ def _goodput(summary: Summary) -> str:
     if (good := summary.goodput) is None:
         return UNKNOWN
     return f"{_number(good.requests_per_s, 2)} ({percent(good.share)})"
+
+
+def _slot_wait(summary: Summary) -> str:
+    """Flat out, every request is due at once, so its wait says nothing of the server."""
+    paced = summary.settings.get("pace", summary.settings.get("paced", True))
+    return seconds(summary.slot_wait_s.p99 or None) if paced else UNKNOWN
 
 
 _Figure = Callable[[Summary], str]
@@ -54,7 +64,7 @@ _FIGURES: dict[str, _Figure] = {
     **_percentiles("TTFT", lambda s: s.ttft_s),
     **_percentiles("TPOT", lambda s: s.tpot_s),
     **_percentiles("Latency", lambda s: s.latency_s),
-    "Wait for a slot p99": lambda s: seconds(s.slot_wait_s.p99 or None),
+    "Wait for a slot p99": _slot_wait,
     "Driver lag p99": lambda s: seconds(s.driver_lag_s.p99),
 }
 
