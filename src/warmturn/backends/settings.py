@@ -7,8 +7,6 @@ from warmturn.backends.identity import Role
 from warmturn.backends.modes import CompileMode, Dtype, GraphMode, LoadQuantization, PleMode
 from warmturn.models.source import ModelSource
 
-__all__ = ["BackendSettings", "GraphMode"]
-
 
 @dataclass(frozen=True)
 class BackendSettings:

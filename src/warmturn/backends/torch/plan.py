@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from warmturn.backends.base import Span
-from warmturn.backends.settings import BackendSettings, GraphMode
+from warmturn.backends.modes import GraphMode
+from warmturn.backends.settings import BackendSettings
 from warmturn.backends.torch.batch import SHORT_SPAN, TILE_ROWS, Batcher, Shape, room_for_singles
 from warmturn.backends.torch.compiling import Piece
 from warmturn.backends.torch.device import Gpu

@@ -16,8 +16,9 @@ from torch import Tensor
 from warmturn.backends.base import MAX_LOGIT_ROWS, NO_ADAPTER, Span
 from warmturn.backends.draws import Draw, Drawn
 from warmturn.backends.identity import Identity, Place, Role, Unavailable, report
+from warmturn.backends.modes import GraphMode
 from warmturn.backends.portable import Bytes
-from warmturn.backends.settings import BackendSettings, GraphMode
+from warmturn.backends.settings import BackendSettings
 from warmturn.backends.torch import sampling
 from warmturn.backends.torch.batch import Batcher
 from warmturn.backends.torch.cache import Cache, Piece, block_bytes
