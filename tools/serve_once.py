@@ -48,7 +48,9 @@ def main() -> None:
             assert b"<html" in fetch(url)
         finally:
             server.terminate()
-    subprocess.run([COMMAND, "trace", "stats", "example"], check=True, stdout=subprocess.DEVNULL)
+    # Completion imports every command, and so finds a dependency that is not declared.
+    for words in (["trace", "stats", "example"], ["completion", "bash"]):
+        subprocess.run([COMMAND, *words], check=True, stdout=subprocess.DEVNULL)
 
 
 if __name__ == "__main__":
