@@ -135,3 +135,13 @@ def test_data_parallel_copies_share_the_load():
     simulation, _ = closed(toml({"data_parallel_size": 4, "expert_parallel_size": 4}), "experts")
     assert max(span.work.sequences for span in simulation.spans) == 2
     assert any(span.work.all_tokens == 8 for span in simulation.spans)
+
+
+def test_the_router_learns_a_prefill_workers_speed_without_the_hand_over():
+    def learnt(gb_per_s):
+        text = toml(PREFILL, DECODE, simulate={"link_gb_per_s": gb_per_s})
+        return run(text, ONE)[0].traffic.router.workers[0].speed
+
+    slow_link, fast_link = learnt(0.5), learnt(50)
+    assert slow_link.prefill_samples == 1
+    assert slow_link.prefill_tokens_per_s == fast_link.prefill_tokens_per_s

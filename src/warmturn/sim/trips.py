@@ -38,6 +38,7 @@ class Trip:
         self._path = job.segments(job.produced)
         self._length = self._path[-1][1]
         self._held = self._sent = self._arrival = self._moving = 0
+        self._queued_at = self._prefilling = 0
         new = job.output_length - job.produced
         self._reply = self._visit(decode, self._length, new, route.reuse or prefill is None)
         self._prompt = prefill and self._visit(prefill, self._length - 1, 0, reuse=True)
@@ -82,6 +83,7 @@ class Trip:
             self.job.cached,
             transfer_tokens=self._sent - self._held,
             transfer_s=self._moving / SECOND or None,
+            prefill_s=self._prefilling / SECOND or None,
         )
 
     def _visit(self, port: Port, length: int, new_tokens: int, reuse: bool) -> Visit:
@@ -173,6 +175,7 @@ class Trip:
     def _enqueue(self, port: Port, visit: Visit) -> None:
         self.job.state = f"on {port.node.worker.name}"
         self.needs = {port.node.replica, self.decode.node.replica}
+        self._queued_at = self._clock.now
         port.lane.add(visit)
 
     def _stream(self, computed: int) -> None:
@@ -188,6 +191,7 @@ class Trip:
 
     def _hand_over(self) -> None:
         assert self.prefill and self._prompt
+        self._prefilling = self._clock.now - self._queued_at  # As a live worker reports it.
         job, delay = self.job, max(self._arrival - self._clock.now, 0)
         delay += _handing_over(self.decode, self._sent - self._held)
         job.state, job.transfer = "handing over", job.transfer + delay
