@@ -131,7 +131,19 @@ def with_a_bad_index(folder):
 
 WEIGHTS, CONFIG = "model.safetensors", "config.json"
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
+
+
+def with_entry(shape, end=0):
+    header = json.dumps({"a": {"dtype": "F32", "shape": shape, "data_offsets": [0, end]}}).encode()
+    return lambda f: (f / "model.safetensors").write_bytes(
+        len(header).to_bytes(8, "little") + header
+    )
+
+
 FAULTS = {
+    "size of a does not match": with_entry([2**62, 2**62, 0]),
+    "not a valid safetensors.*length <= 16": with_entry([1] * 100, 4),
+    "not a valid safetensors.*data_offsets": with_entry([1], 10**4300 - 1),
     "is truncated: it has 0 bytes": lambda f: cut(f / WEIGHTS, 0),
     "is truncated: it has 100 bytes": lambda f: cut(f / WEIGHTS, 100),
     "is truncated.*download it again": lambda f: cut(f / WEIGHTS, -1),
@@ -148,6 +160,7 @@ FAULTS = {
     "is a LoRA adapter": lambda f: (f / CONFIG).rename(f / "adapter_config.json"),
     "config.json .* not valid JSON.*line": lambda f: cut(f / CONFIG, 50),
     "not valid JSON.*recursion": lambda f: (f / CONFIG).write_text("[" * 100_000),
+    "nested over 64": lambda f: (f / CONFIG).write_text('{"a":' * 400 + "1" + "}" * 400),
     "should hold a JSON object": lambda f: (f / CONFIG).write_text("[]"),
     "not UTF-8": lambda f: (f / CONFIG).write_bytes(b'{"a": "\xe9"}'),
     "no file or folder": shutil.rmtree,

@@ -67,6 +67,17 @@ def test_defaults_follow_from_the_workers_and_paths_from_the_file(tmp_path):
         ('weight_dtype = "fp8"', 'profile = "p"', "both hardware and profile"),
         ("[router]", "[router", "not valid TOML.*line 4"),
         ("model =", "# model =", "names no model"),
+        ("[router]", '["line 99, column 1"]\n["line 99, column 1"]', "Cannot declare"),
+        *(
+            pytest.param("threads = 1", new, message, id=new[:16])
+            for new, message in {
+                "threads = " + "9" * 5000: "does not fit in 64 bits",
+                "threads = [0x" + "f" * 5000 + "]": "does not fit in 64 bits",
+                "threads" + ".a . 'b'" * 50_000 + " = 1": "nested over 32 deep",
+                "threads = " + "[" * 40 + "]" * 40: "nested over 32 deep",
+                "threads = " + "{a = " * 5000: "nested over 32 deep",
+            }.items()
+        ),
         ("count = 2", "count =\u00a02", "Retype the no-break space"),
         ('"prefill"', "\u201cprefill\u201d", "Retype the left double quotation mark"),
         ('"prefill"', "prefill", "Put text in quotes"),

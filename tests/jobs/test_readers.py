@@ -2,12 +2,13 @@
 
 import gzip
 import json
+import sys
 
 import pytest
 
 from warmturn.errors import InputError
 from warmturn.jobs.prompts import Prompts
-from warmturn.jobs.readers import read_rows, source
+from warmturn.jobs.readers import read_rows, source, table
 
 TEXTS = ["Hello, café", 'She said "no"', "two\nlines"]
 ROWS = [{"id": str(i), "prompt": text} for i, text in enumerate(TEXTS, 1)]
@@ -115,6 +116,26 @@ def test_a_row_that_is_too_long_is_an_error_and_is_not_cut(read, monkeypatch):
     assert [(row.line, bool(row.error)) for row in rows] == [(1, False), (2, True), (3, False)]
 
 
+def test_a_long_gap_between_rows_does_not_end_the_file(read, monkeypatch):
+    monkeypatch.setattr(sys.modules["warmturn.jobs.readers.json_rows"], "MAX_ROW_CHARS", 1000)
+    first, last = '{\n"prompt": "a"}', '{"prompt": "b"}'
+    rows = read("a.json", first + "\n# note" * 30_000 + "\n" + last)
+    assert [row.line for row in rows] == [1, 30_003]
+    with pytest.raises(InputError, match="line 2: The row has over"):
+        read("a.json", first + " " * 200_000 + last)
+
+
+def test_a_stray_quote_swallows_no_more_than_a_row_may_hold(read, monkeypatch):
+    monkeypatch.setattr(table, "MAX_ROW_CHARS", 1000)
+    rows = read("a.csv", 'id,prompt\n1,"a\n' + "2,b\n" * 500 + '3,c"\n')
+    assert (len(rows), [row.line for row in rows if row.error]) == (502, [2])
+
+
+def test_the_key_of_wrapped_rows_may_also_be_spelled_between_strings(read):
+    [row] = read("a.json", '{"x": {"y": ["", ": [z"]}, ", ": ["a"]}')
+    assert row.fields == {"prompt": "a"}
+
+
 def test_lines_are_counted_across_a_large_array(read):
     rows = read("a.json", json.dumps([{"prompt": "x" * 999}] * 200, indent=1))
     assert [row.line for row in rows] == list(range(2, 602, 3))
@@ -134,6 +155,7 @@ def test_numbers_that_json_lacks_become_null(read):
         ("a.json", PRETTY[:-1], "cut short"),
         ("a.json", '[\n{"prompt": "a"},\n{prompt: "b"}\n]', "line 3"),
         ("a.json", '{"prompt": {"0": "a", "1": "b"}}', 'orient="records"'),
+        ("a.csv", "id,prompt\n" + 'a","b\n' * 100, "row after row leaves a quote open"),
         ("a.csv", "id,review\n1,a\n", "'id', 'review'.*--prompt-template"),
     ],
     ids=lambda value: str(value)[:20],

@@ -15,7 +15,17 @@ from warmturn.engine.cargo import Import
 from warmturn.errors import WarmturnError
 from warmturn.kv.dump import read_dump, write_dump
 from warmturn.kv.orders import PASS_HEADER
-from warmturn.kv.records import Block, Fetch, FormatError, Head, Parcel, Sealer, peek, read_frames
+from warmturn.kv.records import (
+    Block,
+    End,
+    Fetch,
+    FormatError,
+    Head,
+    Parcel,
+    Sealer,
+    peek,
+    read_frames,
+)
 from warmturn.kv.roots import Root
 from warmturn.kv.secret import Keys
 
@@ -123,3 +133,24 @@ def test_a_worker_survives_any_request_for_blocks(serve):
     assert {status(b"".join(pieces)) for pieces in odd} <= {200, 400, 409}
     at_rest(worker)
     assert turn(worker, tokens(9))[1]["output_tokens"] == 8
+
+
+def test_a_size_that_a_frame_only_claims_takes_no_memory():
+    class Watched(BytesIO):
+        def read(self, size):
+            assert size <= 64 << 20
+            return super().read(size)
+
+    with pytest.raises(FormatError, match="cut short"):
+        next(read_frames(Watched(b"WTKV\1\0" + bytes(4) + (1 << 30).to_bytes(4, "little") + b"x")))
+
+
+@pytest.mark.parametrize("seconds", [float("nan"), float("inf"), -1.0])
+def test_a_peers_time_must_be_one_that_a_report_can_hold(seconds):
+    with pytest.raises(FormatError, match="prefill_s"):
+        next(read_frames(BytesIO(b"".join(Sealer().pack(End(prefill_s=seconds))))))
+
+
+def test_a_root_from_a_peer_can_be_dumped_whatever_its_salt():
+    root = ROOT._replace(salt="a b c")
+    assert Root.decode(root.encode()) == root

@@ -18,6 +18,7 @@ from tests.models.support import (
     run,
 )
 from tests.tiny import tiny_model
+from warmturn.errors import ModelError
 from warmturn.models.config import Config
 from warmturn.models.rope import build_rope, max_positions
 
@@ -103,6 +104,12 @@ def test_a_model_past_its_trained_length(backend, name):
 )
 def test_longest_context(name, asked, longest):
     assert max_positions(ours(scalings(1, 8192)[name], asked)) == longest
+
+
+@pytest.mark.parametrize("name", ["linear", "yarn"])
+def test_frequencies_that_overflow_are_refused(name):
+    with pytest.raises(ModelError, match="not finite"):
+        build_rope(ours(scalings(1, 8192)[name] | {"factor": 1e-40}, None), 64)
 
 
 def test_rope_id_changes_only_with_the_frequencies():

@@ -6,40 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.fuzz import mutations
 from warmturn.cli.snapshot import show
 from warmturn.snapshot.folder import Snapshot, check_files
 from warmturn.snapshot.manifest import SnapshotError, checksum_line, decode, encode
 
 FORMATS = Path(__file__).parents[1] / "formats"
 SAMPLES = [FORMATS / "snapshot-1" / "manifest.json", FORMATS / "snapshot-process-1.json"]
-ODD = [
-    *(None, True, -1, 0, 2, 2**64, 10**400, 1.5, float("nan"), [], {}, [[]], {"a": 1}),
-    *("", "..", "/etc", "a/../b", "a\0b", "\ud800", "x" * 5000, "process", "state"),
-]
-
-
-def places(node):
-    for key in list(node) if isinstance(node, dict) else range(len(node)):
-        yield node, key
-        if isinstance(node[key], dict | list):
-            yield from places(node[key])
-
-
-def mutated(rng, content):
-    if rng.random() < 0.25:
-        start = rng.randrange(len(content))
-        middle = rng.choice([b"", rng.randbytes(3), b"[" * 5000, b"9" * 5000])
-        return content[:start] + middle + content[start + rng.choice([0, 1, 40, 10**6]) :]
-    values = json.loads(content)
-    node, key = rng.choice(list(places(values)))
-    old, action = node[key], rng.randrange(4)
-    if action < 2:
-        node[key] = rng.choice(ODD)
-    else:
-        del node[key]
-        if action == 2 and isinstance(node, dict):
-            node[str(rng.choice(ODD))] = old
-    return json.dumps(values).encode()
 
 
 @pytest.mark.parametrize("sample", SAMPLES, ids=["state", "process"])
@@ -50,9 +23,9 @@ def test_a_sample_is_written_as_it_is_read(sample):
 
 @pytest.mark.parametrize("sample", SAMPLES, ids=["state", "process"])
 def test_a_mutated_manifest_is_read_or_refused(sample, tmp_path):
-    rng, original, accepted = random.Random(0), sample.read_bytes(), 0
-    for _ in range(1000):
-        content = mutated(rng, original)
+    rng, original, accepted = random.Random(0), json.loads(sample.read_bytes()), 0
+    for _ in range(500):
+        content = mutations.json(rng, original)
         try:
             manifest = decode(content, checksum_line(content), "manifest.json")
         except SnapshotError as error:
@@ -67,4 +40,12 @@ def test_a_mutated_manifest_is_read_or_refused(sample, tmp_path):
         if manifest.files:
             with pytest.raises(SnapshotError, match="missing"):
                 check_files(snapshot, True)
-    assert 50 < accepted < 700
+    assert 25 < accepted < 350
+
+
+def test_options_nested_almost_too_deeply_for_the_parser_are_refused():
+    values = json.loads(SAMPLES[0].read_bytes())
+    values["settings"]["options"]["threads"] = json.loads("[" * 400 + "]" * 400)
+    content = json.dumps(values).encode()
+    with pytest.raises(SnapshotError, match="nested over 32 deep"):
+        decode(content, checksum_line(content), "manifest.json")

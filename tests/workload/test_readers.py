@@ -100,7 +100,11 @@ BAD = {
     rows({"hash_ids": [1, 2, 3], "block_size": 4}): "line 1: 3 hash ids .* too many",
     rows({"hash_ids": [1, 2], "block_lengths": [4]}): "one length per hash id",
     gzip.compress(LINES.encode() * 99)[:-12]: "gzip data is cut short",
-    b"PK\x03\x04": "save the sheet as CSV",
+    b"PK\x03\x04": "a workbook. Unpack it, or save it as CSV",
+    dated("1 " * 5000, "2024-03-14T11:00"): "line 2: .* over 128 characters",
+    rows({"input_length": "1" + "\u0301\u0316" * 5000}): "line 1: .* over 128 characters",
+    json.dumps({"id": "a" * 1025, "requests": []}): "line 1: the id .* over 1,024 characters",
+    HEADER.strip() + "".join(f",{n}" for n in range(9000)) + ",7\n": "column '7' appears twice",
 }
 
 
@@ -217,6 +221,21 @@ _NAMES += ["think_time_s", "request_id", "after", "requests", "chat_id", "parent
 def test_any_row_is_read_or_refused(tmp_path, changes):
     with suppress(InputError):
         assert measure(read(tmp_path, rows(*changes))).requests == len(changes)
+
+
+@pytest.mark.parametrize("field", ["hash_id_scope", "type", "in"])
+def test_no_depth_of_nesting_overflows_the_stack(tmp_path, field):
+    """Some depths pass the JSON parser, and are too much only for what runs below it."""
+    entry = {"t": 0, "in": 1, "out": 1}
+    for _ in range(8):
+        entry = {"t": 0, "requests": [entry | {field: "deep"}], field: "deep"}
+    refused = 0
+    for depth in range(850, 1000):
+        try:
+            read(tmp_path, json.dumps(entry).replace('"deep"', "[" * depth + "]" * depth))
+        except InputError as error:
+            refused += "nested too deeply" in str(error)
+    assert refused
 
 
 def test_a_trace_of_version_1_opens():

@@ -17,10 +17,12 @@ from numpy.typing import NDArray
 from warmturn.checkpoints.hashes import file_hash
 from warmturn.checkpoints.progress import Progress
 from warmturn.errors import ModelError
+from warmturn.inputs import is_too_deep
 
 Settings = TypeVar("Settings")
 
 MAX_TEXT_BYTES = 256 << 20
+MAX_DEPTH = 64
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -187,4 +189,6 @@ def parse_json(text: str | bytes, where: str) -> dict[str, Any]:
         raise ModelError(f"{where} is not valid JSON ({error}). Fix or replace it.") from None
     if not isinstance(value, dict):
         raise ModelError(f"{where} should hold a JSON object. Fix or replace it.")
+    if is_too_deep(value, MAX_DEPTH):
+        raise ModelError(f"{where} is nested over {MAX_DEPTH} deep. Fix or replace it.")
     return value

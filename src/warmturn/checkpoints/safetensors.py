@@ -4,7 +4,7 @@ Its library maps whole files and cannot read a header from the hub, so we read b
 """
 
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import ml_dtypes
 import msgspec
@@ -30,12 +30,14 @@ _DTYPES: dict[str, Any] = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
+_MAX_VALUES = 2**48  # In a tensor, leaving out the axes of length 0.
+_Size = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
 class _Entry(msgspec.Struct):
     dtype: str
-    shape: tuple[int, ...]
-    data_offsets: tuple[int, int]
+    shape: Annotated[tuple[_Size, ...], msgspec.Meta(max_length=16)]
+    data_offsets: tuple[_Size, _Size]
 
 
 class FileTensor(StoredTensor):
@@ -96,7 +98,7 @@ def read_tensors(file: File) -> dict[str, FileTensor]:
         dtype = np.dtype(_DTYPES[entry.dtype])
         first, last = entry.data_offsets
         if (
-            min(first, *entry.shape, 0) < 0
+            math.prod(filter(None, entry.shape)) > _MAX_VALUES
             or last - first != math.prod(entry.shape) * dtype.itemsize
         ):
             raise _damaged(file, f"the size of {name} does not match its shape")

@@ -16,11 +16,13 @@ from warmturn.cluster.addresses import worker_url
 from warmturn.cluster.options import RouterOptions
 from warmturn.engine.options import EngineOptions, did_you_mean
 from warmturn.errors import ConfigError
+from warmturn.inputs import is_too_deep, levels
 from warmturn.routing.settings import RoutingSettings, check_roles, default_mechanism
 from warmturn.server.options import ServerOptions
 
 VERSION = 1
 MAX_FILE_BYTES = 1 << 20
+MAX_DEPTH = 32
 
 Size = Annotated[int, msgspec.Meta(ge=1, le=100_000)]
 PoolRole = Literal["both", "prefill", "decode", "attention", "ffn"]
@@ -28,6 +30,9 @@ Engine = Literal["warmturn", "vllm", "sglang", "trtllm", "llama.cpp"]
 WeightDtype = Literal["bf16", "fp8", "fp4", "int4"]
 
 _TOP_LEVEL = ("version", "model", "router", "workers", "simulate")
+# The TOML parser's time and memory grow with the square of a key's parts.
+_KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
+_LONG_KEY = re.compile(rf"(?:\.[ \t]*+{_KEY_PART}[ \t]*+){{{MAX_DEPTH}}}")
 
 # `up` sets these itself, or they would have no effect behind a router.
 _NOT_OF_A_POOL = {
@@ -88,10 +93,7 @@ def read_cluster(path: Path) -> Cluster:
 
 
 def parse_cluster(text: str, folder: Path = Path()) -> Cluster:
-    try:
-        table = tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ConfigError(f"This is not valid TOML: {error}.{_toml_hint(text, error)}") from None
+    table = _toml(text)
     version = table.get("version", VERSION)
     if type(version) is not int or version != VERSION:
         newer = type(version) is int and version > VERSION
@@ -144,9 +146,29 @@ def _text(path: Path) -> str:
         raise ConfigError("It is not text in UTF-8. Save it as that.") from None
 
 
+def _toml(text: str) -> dict[str, Any]:
+    too_deep = ConfigError(f"It is nested over {MAX_DEPTH} deep, which no cluster is. Flatten it.")
+    too_large = ConfigError("A whole number in it does not fit in 64 bits. Write a smaller one.")
+    if _LONG_KEY.search(text):
+        raise too_deep
+    try:
+        table = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"This is not valid TOML: {error}.{_toml_hint(text, error)}") from None
+    except RecursionError:
+        raise too_deep from None
+    except ValueError:
+        raise too_large from None
+    if is_too_deep(table, MAX_DEPTH):
+        raise too_deep
+    if any(type(x) is int and x.bit_length() > 64 for level in levels(table) for x in level):
+        raise too_large
+    return table
+
+
 def _toml_hint(text: str, error: Exception) -> str:
     """It never quotes the line, which may hold a key."""
-    if place := re.search(r"line (\d+), column (\d+)", str(error)):
+    if place := re.search(r"\(at line (\d+), column (\d+)\)\Z", str(error)):
         character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
         if not character.isascii():
             return f" Retype the {unicodedata.name(character, 'character').lower()} there."

@@ -14,7 +14,7 @@ Role = Literal["both", "prefill", "decode"]
 Label = Annotated[str, Meta(max_length=256)]
 Note = Annotated[str, Meta(max_length=4096)]
 Url = Annotated[str, Meta(max_length=512)]
-Count = Annotated[int, Meta(ge=0)]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
 class Orders(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -29,6 +29,7 @@ _MAGIC = b"WTKV"
 _PREFIX = struct.Struct("<4sHII")
 PREFIX_BYTES = _PREFIX.size
 _SEAL_BYTES = 32
+_READ_BYTES = 64 << 20
 
 Count = Annotated[int, Meta(ge=0, lt=2**32)]
 
@@ -91,7 +92,7 @@ class End(Struct, frozen=True, tag=True):
 
     tokens: Count = 0  # How far the receiver can now go on from.
     cached_tokens: Count = 0  # Those that the sender did not have to compute.
-    prefill_s: float = 0.0
+    prefill_s: Annotated[float, Meta(ge=0, le=1e9)] = 0.0
 
 
 Record = Block | Head | Fetch | Pulse | End
@@ -148,13 +149,22 @@ def read_frames(file: BinaryIO, key: bytes = b"") -> Iterator[Frame]:
     sealer = Sealer(key)
     while True:
         prefix = file.read(PREFIX_BYTES)
-        yield sealer.unpack(prefix, file.read(rest_bytes(prefix)))
+        yield sealer.unpack(prefix, _read(file, rest_bytes(prefix)))
 
 
 def peek(file: BinaryIO) -> tuple[Record, int]:
     """The next record, with its seal unchecked, and the size of its frame."""
     prefix = file.read(PREFIX_BYTES)
     return _decode(file.read(_sizes(prefix)[0])), PREFIX_BYTES + rest_bytes(prefix)
+
+
+def _read(file: BinaryIO, size: int) -> bytes:
+    """Takes memory as the bytes come, since the size is not yet known to be true."""
+    pieces = []
+    while size and (piece := file.read(min(size, _READ_BYTES))):
+        pieces.append(piece)
+        size -= len(piece)
+    return b"".join(pieces)
 
 
 def _sizes(prefix: bytes) -> tuple[int, int]:

@@ -16,7 +16,7 @@ class Root(NamedTuple):
 
     @staticmethod
     def decode(root: bytes) -> "Root":
-        return Root(*root.decode().split(" "))
+        return Root(*root.decode().split(" ", 2))
 
     def encode(self) -> bytes:
         return " ".join(self).encode()

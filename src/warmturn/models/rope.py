@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from warmturn.errors import ModelError
 from warmturn.models.config import Config
 from warmturn.models.ops import Rope
 from warmturn.models.weights import Vector
@@ -49,8 +50,15 @@ def build_rope(config: Config, head_dim: int, layer_type: str | None = None) -> 
     if _theta(settings) <= 1:
         settings.reject("rope_theta", "above 1")
     settings.require(llama_4_scaling_beta=None, alpha=None, short_mscale=None, long_mscale=None)
-    frequencies, magnitude = SCALINGS[kind](settings, rotated, head_dim)
-    return Rope(head_dim, np.ascontiguousarray(frequencies, np.float32), magnitude)
+    with np.errstate(all="ignore"):
+        frequencies, magnitude = SCALINGS[kind](settings, rotated, head_dim)
+        frequencies = np.ascontiguousarray(frequencies, np.float32)
+        if not np.isfinite([*frequencies, np.float32(magnitude)]).all():
+            raise ModelError(
+                f"The rope settings of {config.model} give frequencies that are not finite. "
+                "Check rope_theta and the factors in its config."
+            )
+    return Rope(head_dim, frequencies, magnitude)
 
 
 def max_positions(config: Config) -> int:

@@ -8,11 +8,13 @@ import msgspec
 from msgspec import Meta, Struct
 
 from warmturn.errors import InputError
+from warmturn.inputs import is_too_deep
 
 VERSION = 1
 MANIFEST, CHECKSUM = "manifest.json", "manifest.sha256"
 WARM, STARTUP, IMAGE = "warm", "startup", "image"
 MAX_MANIFEST_BYTES = 16 << 20
+MAX_DEPTH = 32
 
 Method = Literal["state", "process"]
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -134,6 +136,8 @@ def decode(content: bytes, checksum: bytes, where: str) -> Manifest:
         if version <= VERSION:
             if checksum != checksum_line(content):
                 raise ValueError(f"its hash is not the one in {CHECKSUM}")
+            if is_too_deep(values, MAX_DEPTH):
+                raise ValueError(f"it is nested over {MAX_DEPTH} deep")
             return msgspec.convert(values, Manifest)
     except (ValueError, RecursionError, OverflowError) as error:
         raise SnapshotError(

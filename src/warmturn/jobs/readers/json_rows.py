@@ -4,13 +4,15 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from io import StringIO
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from warmturn.errors import InputError
+from warmturn.inputs import is_too_deep
 from warmturn.jobs.prompts import Prompts
-from warmturn.jobs.readers.source import MAX_ROW_CHARS, Row, Source
+from warmturn.jobs.readers.source import MAX_ROW_CHARS, TOO_LONG, Row, Source
 
 MAX_DEPTH = 100
 
@@ -79,14 +81,7 @@ def _line_rows(source: Source, prompts: Prompts) -> Iterator[Row]:
 
 
 def _row(line: int, value: Any, prompts: Prompts) -> Row:
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        inner = (
-            v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)
-        )
-        if not (level := list(chain.from_iterable(inner))):
-            break
-    else:
+    if is_too_deep(value, MAX_DEPTH):
         return Row(line, {}, _TOO_DEEP)
     if isinstance(value, dict):
         return Row(line, value)
@@ -104,10 +99,11 @@ def _unwrapped(item: _Item, prompts: Prompts) -> Iterator[_Item]:
     if len(lists) == 1 and not prompts.is_header(fields):
         name = re.escape(json.dumps(lists[0], ensure_ascii=False))
         for found in re.finditer(name + r"\s*:\s*(?=\[)", item.text):
-            value, end = _DECODER.raw_decode(item.text, found.end())
-            if value == fields[lists[0]]:
-                line = item.line + item.text.count("\n", 0, found.end())
-                return _Scanner(StringIO(item.text[found.end() : end]).read, line).items()
+            with suppress(ValueError, RecursionError):  # The match may lie within strings.
+                value, end = _DECODER.raw_decode(item.text, found.end())
+                if value == fields[lists[0]]:
+                    line = item.line + item.text.count("\n", 0, found.end())
+                    return _Scanner(StringIO(item.text[found.end() : end]).read, line).items()
     return iter([item])
 
 
@@ -133,6 +129,9 @@ class _Scanner:
 
     def _next_mark(self) -> str:
         while (gap := _GAP.match(self._text, self._at)) and gap.end() == len(self._text):
+            self._advance(max(self._at, self._text.rfind("\n") + 1))  # A comment may go on.
+            if len(self._text) - self._at > MAX_ROW_CHARS:
+                raise InputError(f"line {self._line}: {TOO_LONG}")
             if not self._read_more():
                 break
         assert gap is not None

@@ -12,21 +12,13 @@ from itertools import count
 from typing import Any, NamedTuple, TextIO
 
 from warmturn.errors import InputError
+from warmturn.inputs import binary_kind
 
 MAX_ROW_CHARS = 2**24
 TOO_LONG = f"The row has over {MAX_ROW_CHARS:,} characters. Shorten or remove it."
 
 _HEAD_CHARS = 2**16
 _BAD_BYTES = re.compile("[\udc80-\udcff]+")
-_NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive or a workbook",
-    b"\xd0\xcf\x11\xe0": "an Office document",
-    b"PAR1": "a Parquet file",
-    b"%PDF-": "a PDF",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
-    b"\xfd7zXZ": "compressed with xz",
-    b"BZh91AY": "compressed with bzip2",
-}
 
 
 class Row(NamedTuple):
@@ -103,9 +95,8 @@ def open_source(name: str, encoding: str | None, note: Callable[[str], None]) ->
 
 
 def _encoding_of(head: bytes, given: str | None) -> str:
-    for magic, kind in _NOT_TEXT.items():
-        if head.startswith(magic):
-            raise InputError(f"it is {kind}. Save it as JSON Lines, JSON, CSV or text.")
+    if kind := binary_kind(head):
+        raise InputError(f"it is {kind}. Save it as JSON Lines, JSON, CSV or text.")
     if head.startswith(codecs.BOM_UTF8):
         return "utf-8-sig"
     if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):

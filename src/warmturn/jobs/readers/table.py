@@ -11,9 +11,11 @@ from warmturn.jobs.prompts import Prompts
 from warmturn.jobs.readers.source import MAX_ROW_CHARS, Row, Source
 
 MAX_TITLE_LINES = 30
+MAX_REREADS = 8  # How many times its lines may be read again after stray quotes, on average.
 
 _DELIMITERS = "\t,;|"
 _FENCE = "```"
+_QUOTING = 'Inside a quoted cell, write each " as "".'
 _NO_DELIMITER = "\x1f"  # In a table of one column, a comma is text.
 
 
@@ -22,6 +24,7 @@ class Header(NamedTuple):
     delimiter: str
     above: int  # Lines before it.
     spaced: bool  # A space follows each delimiter.
+    needed: int  # Cells up to the last that has a name.
 
 
 def find_header(head: str, prompts: Prompts) -> Header | None:
@@ -34,7 +37,8 @@ def find_header(head: str, prompts: Prompts) -> Header | None:
                 if above and 1 < width == sum(map(bool, _cells(lines[above - 1], delimiter))):
                     return None
                 spaced = line.count(delimiter + " ") == len(names) - 1 > 0
-                return Header(names, delimiter, above, spaced)
+                needed = max((at for at, name in enumerate(names, 1) if name), default=0)
+                return Header(names, delimiter, above, spaced, needed)
     return None
 
 
@@ -101,7 +105,7 @@ def _row(number: int, cells: list[str], names: list[str], header: Header) -> Row
 
 
 def _fits(cells: list[str], header: Header) -> bool:
-    return not any(header.names[len(cells) :]) and not "".join(cells[len(header.names) :]).strip()
+    return len(cells) >= header.needed and not "".join(cells[len(header.names) :]).strip()
 
 
 class _Records:
@@ -114,6 +118,7 @@ class _Records:
         self._again: deque[tuple[int, str]] = deque()
         self._taken: list[tuple[int, str]] = []
         self._error: str | None = None
+        self._rereads = 0
 
     def __iter__(self) -> Iterator[tuple[int, list[str], str | None]]:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
@@ -126,12 +131,15 @@ class _Records:
             if cells is not None and (len(self._taken) == 1 or _fits(cells, self._header)):
                 yield number, cells, self._error
                 continue
+            self._rereads += len(self._taken) - 1
+            if self._rereads > MAX_REREADS * (self._again or self._taken)[-1][0]:
+                raise InputError(f"line {number}: row after row leaves a quote open. {_QUOTING}")
             self._again.extendleft(reversed(self._taken[1:]))
             text, error = self._source.checked(first, western=True)
             cells = text.rstrip("\n").split(self._header.delimiter)
             # Quotes that come in pairs may be text, saved by a program that never quotes cells.
             if text.count('"') % 2 or not _fits(cells, self._header):
-                error = 'A quote is not closed. Inside a quoted cell, write each " as "".'
+                error = f"A quote is not closed. {_QUOTING}"
             yield number, cells, error
 
     def _parse(self) -> list[str] | None:
@@ -145,9 +153,12 @@ class _Records:
             return None
 
     def _feed(self) -> Iterator[str]:
-        quotes = 0
+        quotes = size = 0
         while line := self._again.popleft() if self._again else next(self._lines, None):
             self._taken.append(line)
+            if size > MAX_ROW_CHARS:  # The quote is taken as stray, and no more is held for it.
+                return
+            size += len(line[1])
             text, error = self._source.checked(line[1], western=True)
             self._error = self._error or error
             text = line[1] if error else text

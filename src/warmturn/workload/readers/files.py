@@ -7,6 +7,7 @@ import io
 import json
 import re
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -15,7 +16,8 @@ from typing import Any
 
 import msgspec
 
-from warmturn.workload.readers.options import BadTrace
+from warmturn.inputs import binary_kind
+from warmturn.workload.readers.options import BadTrace, shown
 
 MAX_LINE_CHARS = 2**30  # Also the limit of a JSON document that spans lines.
 MAX_TITLE_LINES = 30
@@ -25,13 +27,6 @@ Lines = Iterator[tuple[int, str]]
 _COMMENTS = ("#", "//", "```")
 _JSON_START = re.compile(r'\s*(\{\s*("|$)|\[\s*(\{|\]|$))')
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
-_NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive or a workbook. Unpack it, or save the sheet as CSV",
-    b"PAR1": "a Parquet file. Export it as CSV or JSON Lines",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip",
-    b"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip",
-    b"BZh91AY": "compressed with bzip2. Unpack it, or use gzip",
-}
 
 
 @dataclass(frozen=True)
@@ -77,9 +72,8 @@ def read_lines(path: Path, update_hash: Callable[[memoryview], None]) -> Lines:
 
 
 def _encoding(head: bytes) -> str:
-    for magic, kind in _NOT_TEXT.items():
-        if head.startswith(magic):
-            raise BadTrace(f"it is {kind}.")
+    if kind := binary_kind(head):
+        raise BadTrace(f"it is {kind}. Unpack it, or save it as CSV or JSON Lines.")
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
     return "utf-8-sig"
@@ -89,6 +83,8 @@ def read_records(lines: Lines, is_header: Callable[[list[str]], bool]) -> Record
     """Skips any title, then reads JSON Lines, one JSON document, or a table."""
     title = 0
     for number, line in lines:
+        if line.isspace():
+            continue
         if _JSON_START.match(line):
             return Records(_json_rows(number, line, lines), title=title)
         for delimiter in ",;\t|":
@@ -166,9 +162,9 @@ def _json_values(text: str, first_line: int) -> Iterator[tuple[int, Any]]:
 def _table_rows(
     header: list[str], header_line: int, lines: Lines, delimiter: str
 ) -> Iterator[tuple[int, Any]]:
-    named = [name.strip().lower() for name in header if name.strip()]
-    if repeated := [name for name in named if named.count(name) > 1]:
-        raise BadTrace(f"the column {repeated[0]!r} appears twice. Remove one.", header_line)
+    named = Counter(name.strip().lower() for name in header if name.strip())
+    if repeated := [name for name, count in named.items() if count > 1]:
+        raise BadTrace(f"the column {shown(repeated[0])} appears twice. Remove one.", header_line)
     needed = max(index for index, name in enumerate(header) if name.strip()) + 1
     csv.field_size_limit(MAX_LINE_CHARS)
     reader = csv.reader((line for _, line in lines), delimiter=delimiter, skipinitialspace=True)

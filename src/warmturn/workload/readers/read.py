@@ -56,6 +56,8 @@ def _blaming(path: Path) -> Iterator[None]:
         yield
     except BadTrace as error:
         raise InputError(f"{path}{f', line {error.line}' if error.line else ''}: {error}") from None
+    except RecursionError:  # The JSON parser stops only a few levels later than other code.
+        raise InputError(f"{path}: the JSON is nested too deeply. Flatten it.") from None
     except OSError as error:
         raise InputError(f"Cannot read the trace {path}: {error.strerror}.") from None
 

@@ -8,6 +8,8 @@ from unicodedata import normalize
 
 from warmturn.workload.trace import MAX_LENGTH, MAX_SECONDS
 
+MAX_NUMBER_CHARS = 128  # Also of a date. Their parsers slow down with the square of the length.
+
 _BLANKS = {"", "null", "none", "nan", "na", "n/a", "#n/a", "\\n", "-"}
 _SPACERS = str.maketrans("\u2212", "-", " '_\u2019\xa0\u202f")
 _GROUPED = {mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ",."}
@@ -23,9 +25,15 @@ def is_blank(value: Any) -> bool:
     return value is None or value != value
 
 
+def _check_length(value: Any) -> None:
+    if isinstance(value, str) and len(value.strip()) > MAX_NUMBER_CHARS:
+        raise ValueError(f"is over {MAX_NUMBER_CHARS} characters, which no number or date is")
+
+
 def number(value: Any, decimal_comma: bool, *, whole: bool = False) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float | str):
         raise ValueError("is not a number")
+    _check_length(value)
     if isinstance(value, str) and not (value.isascii() and value.isdigit()):
         value = _plain_digits(
             normalize("NFKC", value).strip().translate(_SPACERS), decimal_comma, whole
@@ -84,6 +92,7 @@ def pause(value: Any, decimal_comma: bool = False) -> float:
 
 def moment(value: Any, decimal_comma: bool = False) -> float | str:
     """A number, or text that is left for the date parser."""
+    _check_length(value)
     if isinstance(value, str) and ":" in value:
         return value.strip()
     try:

@@ -13,6 +13,7 @@ from warmturn.workload.readers.times import PER_SECOND
 from warmturn.workload.trace import TraceRequest, pack_ids
 
 MAX_NESTING = 16  # Sub-agents within sub-agents.
+MAX_NAME_CHARS = 1024  # Of a session with its sub-agents. Each of its requests has a copy.
 
 _ID_BITS = 40  # Local ids are moved apart by the session's number, above these bits.
 _T = TypeVar("_T")
@@ -54,7 +55,10 @@ class WekaReader:
             raise BadTrace(f"{shown(name)} has no list of requests.", self._line)
         if depth > MAX_NESTING:
             raise BadTrace(f"sub-agents are nested over {MAX_NESTING} deep.", self._line)
-        turn, latest, waits = 0, after, after
+        if len(name) > MAX_NAME_CHARS:
+            cause = f"the id {shown(name)} is over {MAX_NAME_CHARS:,} characters long."
+            raise BadTrace(f"{cause} Shorten it.", self._line)
+        turn, latest, waits = 0, after, list(after)
         for number, record in enumerate(entries, 1):
             place = f"entry {number} of {shown(name)}"
             entry = self._fields(record, place)
@@ -69,11 +73,11 @@ class WekaReader:
             turn += 1
             request = self._request(entry, place, time)
             request.session_id, request.turn, request.request_id = name, turn, f"{name}:{turn}"
-            request.parent_session_id, request.after = parent, waits
+            request.parent_session_id, request.after = parent, tuple(waits)
             self._found.requests.append(request)
             self._found.lines.append(self._line)
-            latest, waits = (request.request_id,), ()
-        return (*latest, *waits) if turn else waits[len(after) :]
+            latest, waits = (request.request_id,), []
+        return (*latest, *waits) if turn else tuple(waits[len(after) :])
 
     def _request(self, entry: dict[str, Any], place: str, time: float) -> TraceRequest:
         length = self._need(entry, "in", values.count, place)
