@@ -160,6 +160,32 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced():
         )
 
 
+@pytest.mark.parametrize("lowest", [-(2**63), -1.7e308])
+def test_the_lowest_numbers_do_not_end_the_process(lowest):
+    whole = {"type": "integer", "minimum": lowest, "maximum": 2**63 - 1, "default": lowest}
+    text = model("chatml")
+    grammar = text.grammar(Constraint(json_schema=whole), None, text.end_token_ids)
+    assert allows(grammar, ids_of(text, "-123456789012345678"), text)
+    tool = {"name": "f", "parameters": {"properties": {"n": whole}, "required": ["n"]}}
+    assert generate("xml", 0, tools=[tool], tool_name="f").tool_calls
+    for fields in (
+        {"json_schema": {"enum": [lowest]}},
+        {"json_schema": {"const": {"minimum": lowest}}},
+        {"json_schema": {"const": {"default": lowest}}},
+        {"json_schema": whole | {"maximum": lowest}},
+        {"grammar": f"start: %json {json.dumps(whole)}"},
+    ):
+        with pytest.raises(InputError, match="number below -9e"):
+            text.grammar(Constraint(**fields), None, text.end_token_ids)
+
+
+@pytest.mark.parametrize(("family", "count"), [("xml", 30), ("xml", 5000), ("gemma", 5000)])
+def test_references_cannot_multiply_a_schema_without_bound(family, count):
+    schema = {"properties": {"a": {"anyOf": [{"$ref": "#/properties/a"}] * count}}}
+    with pytest.raises(InputError, match="too large to enforce"):
+        generate(family, 0, tools=[{"name": "f", "parameters": schema}], tool_name="f")
+
+
 def test_forks_and_later_requests_go_their_own_ways():
     text, constraint = model("chatml"), Constraint(regex="[ab](x|y)")
     first = text.grammar(constraint, None, text.end_token_ids)

@@ -17,6 +17,8 @@ Schema = Mapping[str, Any]
 _NOTES = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment"}
 _DEFINITIONS = ("$defs", "definitions")
 _OPEN_ENDED = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
+_BRANCH_CHARACTERS = 100  # What even an empty schema adds to a grammar.
+_SEARCH_CHARACTERS = 10_000  # As much work as a search of the references for a value's types.
 _BARE_KEY = re.compile(r"[\w$@.-]+")
 
 
@@ -68,17 +70,25 @@ class ArgumentGrammar:
         for key in ("anyOf", "oneOf"):
             if isinstance(schema.get(key), list) and schema[key] and depth < 2:
                 rest = {k: v for k, v in schema.items() if k != key}
-                options = [{**rest, **resolve(option, self._root)} for option in schema[key]]
+                options = ({**rest, **resolve(option, self._root)} for option in schema[key])
                 return [found for option in options for found in self._branches(option, depth + 1)]
-        if isinstance(schema.get("type"), list) and _values(schema) is None:
-            return [{**schema, "type": kind} for kind in schema["type"]] or [schema]
-        return [schema]
+        kinds = schema.get("type") if _values(schema) is None else None
+        kinds = kinds if isinstance(kinds, list) else []
+        self._lark.spend((len(kinds) or 1) * (_BRANCH_CHARACTERS + len(str(schema))))
+        return [{**schema, "type": kind} for kind in kinds] or [schema]
 
     def _xml_value(self, schema: Schema) -> str:
         ending = "\n</parameter>"
         if values := _values(schema):
             options = [quote(v) if isinstance(v, str) else self._json({"const": v}) for v in values]
             return f"{either(options)} {self._lark.literal(ending)}"
+        if not isinstance(schema.get("type"), str) and schema.keys() & {
+            "$ref",
+            "anyOf",
+            "oneOf",
+            "allOf",
+        }:
+            self._lark.spend(_SEARCH_CHARACTERS + len(str(self._root)))
         if kinds_allowed(schema, self._root) <= {"string"}:
             return self._lark.text_until(ending, _string_limits(schema))
         return f"{self._json(schema)} {self._lark.literal(ending)}"

@@ -17,8 +17,11 @@ MAX_CHARACTERS = 200_000
 MAX_RULES = 2_000
 MAX_MEMBERS = 1_000
 MAX_CHOICES = 10_000
+LOWEST_NUMBER = -9 * 10**18
+"""llguidance negates the ends of a range. At -2**63 that recurses until the process dies."""
 
 _RULE = re.compile(r"::=|^[ \t]*[?!]?[\w.-]+[ \t]*:(?!:)", re.MULTILINE)
+_NEGATIVE = re.compile(r"[:,\[]\s*+(-[0-9]+(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?)")
 # One optional space after each separator. With free white space, a model can write it forever.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
@@ -50,6 +53,25 @@ def check_schema(schema: object, param: str) -> None:
     check_size(json.dumps(schema, ensure_ascii=False), param)
 
 
+def bound_numbers(value: Any, param: str, is_data: bool = False) -> None:
+    """Raises lower bounds to `LOWEST_NUMBER`, in place. What then matches still fits the schema."""
+    for key in value if isinstance(value, dict) else range(len(value)):
+        item = value[key]
+        if isinstance(item, dict | list):
+            bound_numbers(item, param, is_data or key in ("const", "enum"))
+        elif isinstance(item, int | float) and item < LOWEST_NUMBER:
+            if is_data or key not in ("minimum", "exclusiveMinimum", "default"):
+                raise _too_low(param)
+            value[key] = LOWEST_NUMBER
+
+
+def _too_low(param: str) -> InputError:
+    return InputError(
+        f"{param} has a number below {LOWEST_NUMBER:.0e}, which cannot be enforced. Raise it.",
+        param=param,
+    )
+
+
 def as_grammar(kind: str, value: object) -> dict[str, Any]:
     if kind == "json_schema":
         return {"json_schema": _schema(value)}
@@ -65,6 +87,8 @@ def as_grammar(kind: str, value: object) -> dict[str, Any]:
         raise InputError(
             f"grammar has {rules:,} rules, and the limit is {MAX_RULES:,}. Join some.", param=kind
         )
+    if "%json" in text and any(float(n) < LOWEST_NUMBER for n in _NEGATIVE.findall(text)):
+        raise _too_low(kind)
     try:
         return {"lark_grammar": any_to_lark(text)}
     except Exception as error:  # The converter raises nothing more specific.
@@ -85,6 +109,7 @@ def _schema(value: object) -> dict[str, Any]:
         raise InputError("json_schema must be a JSON object.", param=param)
     schema: dict[str, Any] = copy_data(value, well_formed, param)
     check_schema(schema, param)
+    bound_numbers(schema, param)
     return {"x-guidance": _SPACING, **schema}
 
 

@@ -14,7 +14,7 @@ _MAX_SIZE = 4_000_000
 
 
 def either(options: Iterable[str]) -> str:
-    return f"({' | '.join(options)})"
+    return f"({' | '.join(dict.fromkeys(options))})"
 
 
 class Lark:
@@ -28,6 +28,7 @@ class Lark:
         self._lines: list[str] = []
         self._parts: list[dict[str, Any]] = []
         self._names: dict[str, str] = {}
+        self._terminals: dict[str, str] = {}
         self._size = 0
 
     def definition(self, start: str) -> str:
@@ -38,14 +39,18 @@ class Lark:
         """A whole grammar of its own, as `{"lark_grammar": ...}` or `{"json_schema": ...}`."""
         text = json.dumps(part)
         if text not in self._names:
-            self._size += len(text)
-            if self._size > _MAX_SIZE:  # Each parameter may need a copy of all the definitions.
-                raise InputError(
-                    "The tools' schemas are too large to enforce. Shorten them.", param="tools"
-                )
+            self.spend(len(text))  # Each parameter may need a copy of all the definitions.
             self._names[text] = f"part{len(self._parts)}"
             self._parts.append({"name": self._names[text], **part})
         return f"@{self._names[text]}"
+
+    def spend(self, characters: int) -> None:
+        """Counts what references make of a schema, which can be far more than was sent."""
+        self._size += characters
+        if self._size > _MAX_SIZE:
+            raise InputError(
+                "The tools' schemas are too large to enforce. Shorten them.", param="tools"
+            )
 
     def rule(self, body: str = NOTHING) -> str:
         name = f"r{len(self._lines)}"
@@ -79,6 +84,7 @@ class Lark:
         return self._terminal(f"{body} {quote(ending)}")  # The lexer does not back up.
 
     def _terminal(self, body: str) -> str:
-        name = f"T{len(self._lines)}"
-        self._lines.append(f"{name}: {body}")
-        return name
+        if body not in self._terminals:
+            self._terminals[body] = name = f"T{len(self._lines)}"
+            self._lines.append(f"{name}: {body}")
+        return self._terminals[body]

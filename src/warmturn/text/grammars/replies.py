@@ -6,7 +6,7 @@ from typing import Any
 from warmturn.errors import InputError
 from warmturn.text.formats import CALLS, REASONING
 from warmturn.text.grammars.arguments import ArgumentGrammar
-from warmturn.text.grammars.constraints import check_schema
+from warmturn.text.grammars.constraints import bound_numbers, check_schema
 from warmturn.text.grammars.lark import ANY_TEXT, NOTHING, Lark, either
 from warmturn.text.guard import well_formed
 from warmturn.text.messages import copy_data
@@ -54,6 +54,7 @@ def _text_without_calls(lark: Lark, reply: ReplyFormat) -> str:
 def _calls(lark: Lark, reply: ReplyFormat) -> str:
     tools = copy_data(reply.tools, well_formed, "tools")
     check_schema([tool.get("parameters") for tool in tools], "tools")
+    bound_numbers(tools, "tools")
     try:
         call = lark.rule(either(_call(lark, reply, tool) for tool in tools))
     except RecursionError:
