@@ -224,3 +224,29 @@ def test_the_habits_of_other_servers_are_followed_or_named(serve):
     one, other = (served.ok("/generate", {"text": "Hi", "sampling_params": s}) for s in seeded)
     assert one["output_ids"] == other["output_ids"]
     assert "the route is /v1/completions" in served.ask("/v1//completions/", {}).message
+
+
+def test_the_items_of_one_reply_are_joined_in_order(scripted):
+    def count(*texts):
+        said = [{"role": "assistant", "content": text} for text in texts]
+        thoughts = [{"type": "reasoning", "content": text} for text in texts]
+        items = [{"role": "user", "content": "Hi"}, *thoughts, *said]
+        return scripted.ok("/v1/responses/input_tokens", {"input": items})["input_tokens"]
+
+    assert count("the ques", "tion") == count("the question") != count("tion", "the ques")
+
+
+def test_a_small_request_cannot_spell_a_huge_one(puppet, scripted):
+    recite(puppet, "Fine")
+    [item] = scripted.ok("/v1/responses", {"input": "Hi"})["output"]
+    reference = {"type": "item_reference", "id": item["id"]}
+    namespace = {"type": "namespace", "name": "n" * 257, "tools": []}
+    counts = {"session_id": "s", "uncached_input_tokens": 10**4300 - 1, "output_tokens": 1}
+    for route, body, words in [
+        ("/v1/responses", {"input": [reference] * 2}, "one item twice"),
+        ("/v1/responses", {"input": "Hi", "tools": [namespace]}, "tools[0].name"),
+        ("/detokenize", {"tokens": [5] * 2_000_001}, "length <= 2000000"),
+        ("/session_cache/admit_direct_append", counts, "uncached_input_tokens"),
+    ]:
+        reply = scripted.ask(route, body)
+        assert (reply.status, words in reply.message) == (400, True), reply.text

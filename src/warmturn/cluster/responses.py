@@ -34,7 +34,7 @@ class StoredResponses:
             return None if previous else bytes
         try:
             earlier = self._store.conversation(tenant, previous)
-            whole = earlier + [self._store.resolve(tenant, item) for item in items]
+            whole = earlier + self._store.resolve(tenant, items)
         except ApiError:
             if tenant:  # The workers may not tell one key's responses from another's.
                 raise

@@ -17,7 +17,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from warmturn.errors import InputError
 from warmturn.server.errors import ApiError
 from warmturn.server.exchange import Exchange, Json, Route
-from warmturn.server.options import MAX_LABEL_LENGTH
+from warmturn.server.options import MAX_LABEL_LENGTH, MIN_TEXT_LIMIT
 from warmturn.server.protocols import openai
 from warmturn.server.protocols.chat import ChatFields
 from warmturn.server.service import Service
@@ -119,7 +119,7 @@ async def tokenize(exchange: Exchange) -> web.Response:
 
 
 class DetokenizeFields(Struct):
-    tokens: list[int]
+    tokens: Annotated[list[int], Meta(max_length=MIN_TEXT_LIMIT)]
     model: str | None = None
 
 
@@ -129,7 +129,8 @@ async def detokenize(exchange: Exchange) -> web.Response:
     size = service.llm.vocab_size
     if fields.tokens and not 0 <= min(fields.tokens) <= max(fields.tokens) < size:
         raise InputError(f"Token ids go from 0 to {size - 1}.", param="tokens")
-    text = service.text.tokenizer.decode(fields.tokens, skip_special_tokens=False)
+    decode = service.text.tokenizer.decode
+    text = await asyncio.to_thread(decode, fields.tokens, skip_special_tokens=False)
     return exchange.json({"prompt": text})
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from aiohttp import web
 from msgspec.json import decode, encode
 
-from warmturn.errors import ContextLengthError
+from warmturn.errors import ContextLengthError, InputError
 from warmturn.server.errors import ApiError
 from warmturn.server.exchange import Dialect, Exchange, Json, Route
 from warmturn.server.options import MAX_STORED_BYTES, ServerOptions
@@ -62,16 +62,25 @@ class Store:
         stored = self.get(tenant, response_id, "previous_response_id")
         return [*decode(stored.history), *decode(stored.response)["output"]]
 
-    def resolve(self, tenant: str, item: Json) -> Json:
-        """The item itself, or the earlier output that it refers to."""
-        if item.get("type") != "item_reference":
-            return item
-        item_id = str(item.get("id"))
-        for (owner, response_id), stored in reversed(self._stored.items()):
-            if owner == tenant and item_id in stored.item_ids:
-                output: list[Json] = decode(self.get(tenant, response_id).response)["output"]
-                return next(earlier for earlier in output if earlier["id"] == item_id)
-        raise _gone(f"The item {item_id!r:.80}", "input")
+    def resolve(self, tenant: str, items: list[Json]) -> list[Json]:
+        """The items, with each reference replaced by the earlier output that it names."""
+        named = [str(item.get("id")) for item in items if _is_reference(item)]
+        if not (wanted := set(named)):
+            return items
+        if len(wanted) < len(named):  # Or a small request could spell one of any size.
+            raise InputError("input refers to one item twice. Remove one.", param="input")
+        found: dict[str, Json] = {}
+        for (owner, response_id), stored in list(self._stored.items()):
+            if owner == tenant and wanted & stored.item_ids:
+                output = decode(self.get(tenant, response_id).response)["output"]
+                found |= {earlier["id"]: earlier for earlier in output}
+        if missing := wanted - found.keys():
+            raise _gone(f"The item {min(missing)!r:.80}", "input")
+        return [found[str(item.get("id"))] if _is_reference(item) else item for item in items]
+
+
+def _is_reference(item: Json) -> bool:
+    return item.get("type") == "item_reference"
 
 
 def _gone(what: str, param: str | None) -> ApiError:
@@ -125,7 +134,7 @@ class Responses:
     def _items(self, exchange: Exchange, fields: ResponsesFields) -> tuple[list[Json], list[Json]]:
         tenant = exchange.caller.tenant
         earlier = self._store.conversation(tenant, fields.previous_response_id)
-        return earlier, [self._store.resolve(tenant, item) for item in fields.items()]
+        return earlier, self._store.resolve(tenant, fields.items())
 
 
 def routes(options: ServerOptions) -> list[Route]:

@@ -36,7 +36,7 @@ class TextFormat(Struct):
 
 class Tool(Struct):
     type: str
-    name: str = ""
+    name: Label = ""  # That of a namespace is copied for each tool in it.
     description: str | None = None
     parameters: dict[str, Any] | None = None
     format: TextFormat | None = None
@@ -123,7 +123,7 @@ class ResponsesFields(Struct, kw_only=True):
             for index, item in enumerate(part):
                 _append(messages, item, f"{name}[{index}]", images)
         chat = Chat(
-            messages=messages,
+            messages=list(map(_joined, messages)),
             tools=[tool.function for tool in self.client_tools().values()],
             parallel_tool_calls=self.parallel_tool_calls is not False,
             reasoning_effort=self.reasoning.effort if self.reasoning else None,
@@ -232,12 +232,10 @@ def _append(messages: list[Json], item: Json, where: str, images: Images) -> Non
     elif kind == "reasoning":
         parts = item.get("content") or item.get("summary")
         if text := content_text(parts, f"{where}.content", images, ""):
-            reply = _reply(messages)
-            reply["reasoning_content"] = reply.get("reasoning_content", "") + text
+            _reply(messages).setdefault("reasoning_content", []).append(text)
     elif kind == "message" and item.get("role") == "assistant":
-        _reply(messages)["content"] += content_text(
-            item.get("content"), f"{where}.content", images, ""
-        )
+        text = content_text(item.get("content"), f"{where}.content", images, "")
+        _reply(messages)["content"].append(text)
     elif kind == "message":
         role = convert(item.get("role"), str, f"{where}.role")
         text = content_text(item.get("content"), f"{where}.content", images)
@@ -251,5 +249,11 @@ def _append(messages: list[Json], item: Json, where: str, images: Images) -> Non
 def _reply(messages: list[Json]) -> Json:
     """The reasoning, text and calls of one reply are separate items, but one message."""
     if not messages or messages[-1]["role"] != "assistant":
-        messages.append({"role": "assistant", "content": ""})
+        messages.append({"role": "assistant", "content": []})
     return messages[-1]
+
+
+def _joined(message: Json) -> Json:
+    """A reply's texts are gathered in pieces, since adding to a string copies it each time."""
+    texts = (key for key in ("content", "reasoning_content") if isinstance(message.get(key), list))
+    return message | {key: "".join(message[key]) for key in texts}

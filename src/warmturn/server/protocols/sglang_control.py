@@ -12,6 +12,7 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from warmturn.errors import InputError
+from warmturn.kv.orders import Count
 from warmturn.server import admission
 from warmturn.server.admission import RESERVED_DECODE_TOKENS, Residency
 from warmturn.server.exchange import Exchange, Json, Route
@@ -21,8 +22,6 @@ from warmturn.server.service import Service
 from warmturn.server.sessions import Session
 
 MAX_FLUSH_WAIT_S = 600
-
-Count = Annotated[int, Meta(ge=0)]
 
 
 class OpenSession(Struct):
