@@ -6,9 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from urllib.parse import urlsplit
 
-import anthropic
-import openai
-
 from tests.engine.puppet import eventually, is_empty
 from tests.tiny import END_OF_TURN
 
@@ -109,10 +106,14 @@ class Client:
 
     @cached_property
     def openai(self):
+        import openai  # Each SDK takes seconds to import.
+
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0)
 
     @cached_property
     def anthropic(self):
+        import anthropic
+
         return anthropic.Anthropic(base_url=self.url, api_key=self.key or "none", max_retries=0)
 
     def send(self, path, body=None, headers=(), method=None):
