@@ -87,8 +87,10 @@ class Puppet:
         for (table, position), token in zip(self._own.rows, tokens, strict=True):
             block = self._own.blocks.setdefault(table[position // BLOCK_SIZE], [0] * BLOCK_SIZE)
             block[position % BLOCK_SIZE] = token
+        self._own.unread = [i < span.unread for span in spans for i in range(span.count)]
 
     def logits(self, rows):
+        assert not any(self._own.unread[row] for row in rows)
         return np.stack([self.logits_for(self._context(*self._own.rows[row])) for row in rows])
 
     def _context(self, table, position):

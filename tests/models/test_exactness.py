@@ -18,6 +18,7 @@ from tests.models.support import (
 )
 from tests.tiny import RECIPES, reference_model, tiny_model
 from warmturn import GenerationConfig
+from warmturn.backends.base import Span
 from warmturn.backends.native import _native
 from warmturn.core.state import Recurrent
 
@@ -45,6 +46,27 @@ def test_batched_chunked_threaded_cached_and_preempted(family, tmp_path):
 def test_the_same_with_quantised_experts_and_every_kind_of_state(family, precision, isa, tmp_path):
     numerics = check_engine(tiny_model(family, aligned=True), tmp_path, quantization=precision)
     assert numerics["kernels"].startswith(isa) and precision in numerics["weights"]
+
+
+@each_family
+def test_rows_left_unread_change_no_bit_of_the_others(family):
+    model, tokens = load_model(tiny_model(family)), random_tokens(60)
+    [whole] = run("native", model, [tokens], chunks=[60])
+    backend = make_backend("native", model)
+    backend.load([3] * len(model.groups))
+
+    def span(block, start, count, unread):
+        return Span(start, count, [[block]] * len(model.groups), unread=unread)
+
+    backend.forward(tokens[:9], [span(0, 0, 9, unread=9)])
+    spans = [span(1, 0, 5, unread=5), span(0, 9, 51, unread=48), span(2, 0, 2, unread=0)]
+    backend.forward(tokens[:5] + tokens[9:] + tokens[:2], spans)
+    np.testing.assert_array_equal(backend.logits([57, 53, 54, 55, 56]), whole[[1, 57, 58, 59, 0]])
+    with pytest.raises(ValueError, match="row 52 is unread"):
+        backend.logits([52])
+    backend.forward(tokens[5:6], [span(1, 5, 1, unread=0)])
+    np.testing.assert_array_equal(backend.logits([0]), whole[5:6])
+    backend.close()
 
 
 def forks(llm, prompt):

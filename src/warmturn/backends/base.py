@@ -27,6 +27,8 @@ class Span:
     i * BLOCK_SIZE, or -1 once it has left the window. A recurrent group has a single entry, which
     is read as zeros when `start` is 0."""
     adapter: int = NO_ADAPTER  # A slot filled by `set_adapter`.
+    unread: int = 0
+    """`logits` will not be asked for this many of its first rows, which need only store state."""
 
 
 @dataclass(frozen=True)

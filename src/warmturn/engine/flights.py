@@ -55,6 +55,6 @@ class Flights:
             scores_prompt = generation.request.sampling.prompt_logprobs is not None
             if (chunk.samples and not draws) or (scores_prompt and not sequence.output):
                 flight.self_contained = False
-        spans = self._runner.prepare(step, self._context.adapters(step))
+        spans = self._runner.prepare(step, self._context.adapters(step), self._context.is_scored)
         self._backend.launch(tokens, spans, flight.draws)
         self._flying.append(flight)

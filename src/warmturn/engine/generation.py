@@ -40,6 +40,9 @@ class Context:
             if (adapter := owners[chunk.request].request.adapter)
         }
 
+    def is_scored(self, sequence: core.Request) -> bool:
+        return self.owners[sequence].request.sampling.prompt_logprobs is not None
+
 
 class Generation(ABC, Generic[State]):
     """Starts as one sequence in the scheduler, and may fork. Each sequence has a `State`."""

@@ -29,6 +29,10 @@ def reloader(
     return lambda: loaded(make(quiet), num_blocks)
 
 
+Scored = Callable[[core.Request], bool]
+"""Whether the logits of a sequence's prompt are read, besides those that it samples from."""
+
+
 class Runner:
     def __init__(self, backend: Backend, max_loras: int, reload: Callable[[], Backend]) -> None:
         self.backend = backend
@@ -39,20 +43,27 @@ class Runner:
         self._free_slots = list(range(max_loras))
         self._slots: dict[Hashable, int] = {}  # By fingerprint, least recently used first.
 
-    def forward(self, step: core.Step, adapters: Mapping[Hashable, Adapter]) -> None:
-        self.backend.forward(step.token_ids(), self.prepare(step, adapters))
+    def forward(
+        self, step: core.Step, adapters: Mapping[Hashable, Adapter], scored: Scored
+    ) -> None:
+        self.backend.forward(step.token_ids(), self.prepare(step, adapters, scored))
 
-    def prepare(self, step: core.Step, adapters: Mapping[Hashable, Adapter]) -> list[Span]:
+    def prepare(
+        self, step: core.Step, adapters: Mapping[Hashable, Adapter], scored: Scored
+    ) -> list[Span]:
         """All that comes before a step. `adapters` are its requests', at most `max_loras`."""
         if adapters:
             self._seat(adapters)
         for copy in step.copies:
             self.backend.copy_block(*copy)
-        slot = self._slots.get
-        return [
-            Span(chunk.start, chunk.count, chunk.tables, slot(chunk.request.adapter, NO_ADAPTER))
-            for chunk in step.chunks
-        ]
+        return [self._span(chunk, scored) for chunk in step.chunks]
+
+    def _span(self, chunk: core.Chunk, scored: Scored) -> Span:
+        unread = chunk.count - (1 + len(chunk.guesses) if chunk.samples else 0)
+        if unread and scored(chunk.request):
+            unread = 0
+        slot = self._slots.get(chunk.request.adapter, NO_ADAPTER)
+        return Span(chunk.start, chunk.count, chunk.tables, slot, unread)
 
     def watch(self, on_failure: Callable[[Exception], None]) -> None:
         """Has this called if the backend, or one that follows a sleep, fails between calls."""

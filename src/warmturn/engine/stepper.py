@@ -78,7 +78,7 @@ class Stepper:
         chunks, sampling = scheduler.commit(step), []
         for chunk in chunks:
             generation = self.context.owners.get(chunk.request)
-            if generation and generation.request.sampling.prompt_logprobs is not None:
+            if generation and self.context.is_scored(chunk.request):
                 self._score_prompt(generation, chunk)
             if chunk.samples:
                 sampling.append(chunk)
@@ -92,7 +92,7 @@ class Stepper:
 
     def _run(self) -> core.Step | None:
         if step := self.context.scheduler.schedule():
-            self.runner.forward(step, self.context.adapters(step))
+            self.runner.forward(step, self.context.adapters(step), self.context.is_scored)
         return step
 
     def stats(self) -> messages.Stats:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from warmturn.backends.native.ops import NativeOps
 from warmturn.backends.native.predictor import NativePredictor
 from warmturn.backends.native.program import Program
 from warmturn.backends.native.routine import Routine, floats
+from warmturn.backends.native.tail import Tail
 from warmturn.backends.native.weights import Weights, pack
 from warmturn.backends.portable import BlockFormat, Bytes
 from warmturn.backends.settings import BackendSettings
@@ -53,6 +55,7 @@ class NativeBackend:
         self._pool = pool or _native.Pool(settings.threads)
         self._routines: list[Routine] = []
         self._spans: Sequence[Span] = ()
+        self._tail: Tail | None = None
         self._record()
         self.footprint = Footprint(
             self._weights.arena.size, [group.block_bytes for group in self._groups]
@@ -65,6 +68,7 @@ class NativeBackend:
         hidden = self._layers.ops.once(model.embedding)
         for layer in model.layers:
             hidden = layer(self._layers.ops, hidden)
+        self._hidden = hidden
         self._head = self._routine(MAX_LOGIT_ROWS, rows, False)
         self._output = self._head.gather(hidden, model.head)
 
@@ -99,11 +103,19 @@ class NativeBackend:
         scratch_bytes = max(routine.ops.program.scratch_bytes for routine in self._routines)
         scratch = self._work.take(scratch_bytes * self._settings.threads)
         self._work.reserve()
+        if not self._predictor:  # Which reads every row.
+            self._split_off_tail()
 
         self._limits = np.array([num_blocks, [group.window for group in self._groups]], np.int32)
         for routine in self._routines:
             routine.plan = self._plan(routine, scratch)
         self._logits = floats(self._output)[:, : self._model.vocab_size]
+
+    def _split_off_tail(self) -> None:
+        if found := self._layers.ops.program.find_tail(self._hidden):
+            first, carried = found
+            self._routines.append(replace(self._layers, first=first))
+            self._layers.stop, self._tail = first, Tail(self._routines[-1], carried)
 
     def save_startup(self, folder: Path) -> None:
         with self._packed_in(folder).open("xb") as file:
@@ -124,7 +136,7 @@ class NativeBackend:
             *(scratch.address, scratch.size // program.threads),
         )
         plan = _native.Plan(self._isa, self._pool, capacity)
-        program.add_to(plan)
+        program.add_to(plan, routine.first, routine.stop)
         return plan
 
     def numerics(self) -> dict[str, str]:
@@ -166,18 +178,18 @@ class NativeBackend:
             copy_in(state, self._states.memory(state, block), stop, array)
 
     def forward(self, tokens: Sequence[int], spans: Sequence[Span]) -> None:
-        self._spans = spans
         if staged := self._weights.staged:
             self._hashing.run(tokens, spans)
             for staging in staged:
                 pack(self._isa, staging.panels, staging.rows(tokens))
         self._layers.run(tokens, spans)
+        self._spans = self._tail.run(tokens, spans) if self._tail else spans
 
     def logits(self, rows: Sequence[int]) -> NDArray[np.float32]:
         slots = None
         if any(span.adapter != NO_ADAPTER for span in self._spans):
             slots = [span.adapter for span in self._spans for _ in range(span.count)]
-        self._head.run_rows(rows, slots)
+        self._head.run_rows(self._tail.locate(rows) if self._tail else rows, slots)
         return self._logits[: len(rows)]
 
     def predict(

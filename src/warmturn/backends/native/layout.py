@@ -52,6 +52,11 @@ class Buffer(Argument):
     private: bool = False  # Set by the program: one row for each thread is enough.
     region: Region | None = None
 
+    @property
+    def rows(self) -> NDArray[np.uint8]:
+        assert self.region is not None
+        return self.region.bytes.reshape(-1, self.row_bytes)
+
     def resolve(self) -> int:
         assert self.region is not None
         return self.region.address

@@ -23,6 +23,8 @@ class Structure:
 @dataclass
 class Operation(Structure):
     by_row: ClassVar[bool] = False
+    every_row: ClassVar[bool] = False
+    """It writes state, or reads rows that were laid out before the step, so it can skip none."""
 
 
 @dataclass
@@ -126,6 +128,7 @@ class Pack(RowOperation):
 
 @dataclass
 class StoreKV(RowOperation):
+    every_row = True
     keys: Tensor
     values: Tensor
     cache: Cache
@@ -210,6 +213,7 @@ class MixExperts(RowOperation):
 
 @dataclass
 class Convolve(Operation):
+    every_row = True
     x: Tensor
     weight: Vector
     taps: int
@@ -229,6 +233,7 @@ class Decay(RowOperation):
 
 @dataclass
 class DeltaRule(Operation):
+    every_row = True
     queries: Tensor
     keys: Tensor
     values: Tensor
@@ -242,6 +247,7 @@ class DeltaRule(Operation):
 
 @dataclass
 class HashNgrams(Operation):
+    every_row = True
     heads: NDArray[np.uint64]
     num_heads: int
     multipliers: NDArray[np.uint64]
@@ -253,6 +259,7 @@ class HashNgrams(Operation):
 
 @dataclass
 class EmbedRows(RowOperation):
+    every_row = True
     table: Panels
     rows: Buffer | NDArray[np.int64]
     out: Tensor
@@ -269,12 +276,14 @@ class Index(Structure):
 
 @dataclass
 class StoreIndex(RowOperation):
+    every_row = True
     keys: Tensor
     index: Index
 
 
 @dataclass
 class PoolKeys(Operation):
+    every_row = True
     index: Index
     norm: Vector
     eps: float

@@ -51,8 +51,30 @@ class Program:
         values = (value for operation in self.operations for value in _arguments(operation))
         return {value for value in values if isinstance(value, Panels)}
 
-    def add_to(self, plan: _native.Plan) -> None:
-        for operation in self.operations:
+    def find_tail(self, result: Tensor) -> tuple[int, list[Buffer]] | None:
+        """The first operation from which rows may be left out, and the buffers live at that point.
+
+        It begins a stage, and those buffers are plain rows, which can be moved.
+        """
+        stages = self._stages()
+        needed = [i for i, stage in enumerate(stages) if any(each.every_row for each in stage)]
+        if not needed:
+            return None
+        written = {buffer for stage in stages[: needed[-1]] for buffer in _buffers(stage)}
+        for index in range(needed[-1] + 1, len(stages)):
+            written.update(_buffers(stages[index - 1]))
+            rest = [operation for stage in stages[index:] for operation in stage]
+            values = [result, *(value for operation in rest for value in _arguments(operation))]
+            live = [value for value in values if _buffer_of(value) in written]
+            rows = [
+                x.buffer for x in live if isinstance(x, Tensor) and x.buffer.rows_per_token == 1
+            ]
+            if len(rows) == len(live):
+                return len(self.operations) - len(rest), list(dict.fromkeys(rows))
+        return None
+
+    def add_to(self, plan: _native.Plan, first: int, stop: int | None) -> None:
+        for operation in self.operations[first:stop]:
             plan.add(type(operation).__name__, _resolve_fields(operation))
 
     def _size(self, buffer: Buffer) -> int:
@@ -87,8 +109,12 @@ def _arguments(operation: Structure) -> Iterator[object]:
 
 def _buffers(stage: list[Operation]) -> list[Buffer]:
     values = (value for operation in stage for value in _arguments(operation))
-    held = (value.buffer if isinstance(value, Tensor | Packed) else value for value in values)
-    return list(dict.fromkeys(value for value in held if isinstance(value, Buffer)))
+    return list(dict.fromkeys(filter(None, map(_buffer_of, values))))
+
+
+def _buffer_of(value: object) -> Buffer | None:
+    held = value.buffer if isinstance(value, Tensor | Packed) else value
+    return held if isinstance(held, Buffer) else None
 
 
 def _resolve_fields(operation: Structure) -> tuple[object, ...]:

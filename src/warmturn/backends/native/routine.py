@@ -19,6 +19,8 @@ class Routine:
     ops: NativeOps  # Its program is recorded through these.
     tokens: int  # One more than the largest token, or than the last row that it may gather.
     stateful: bool  # Whether it reads block tables.
+    first: int = 0  # The operations that it runs, as a slice of the program's.
+    stop: int | None = None
     plan: _native.Plan | None = None
 
     def gather(self, x: Tensor, layer: Layer | None) -> Tensor:
@@ -51,6 +53,4 @@ NewRoutine = Callable[[int, int, bool], Routine]
 
 def floats(x: Tensor) -> NDArray[np.float32]:
     """A view of a tensor that has been placed."""
-    assert x.buffer.region
-    rows = x.buffer.region.bytes.view(np.float32).reshape(-1, x.buffer.row_bytes // 4)
-    return rows[:, x.first_column :][:, : x.width]
+    return x.buffer.rows.view(np.float32)[:, x.first_column :][:, : x.width]

@@ -45,7 +45,7 @@ class ModelDrafter:
         budget = _CATCH_UP_STEPS * own.limits.max_num_batched_tokens
         while budget > 0 and (step := own.schedule()):
             budget -= step.num_tokens - len(step.chunks)
-            self.runner.forward(step, {})
+            self.runner.forward(step, {}, scored=lambda _: False)
             chunks = [chunk for chunk in own.commit(step) if chunk.samples]
             rows = self.runner.logits([chunk.row + chunk.count - 1 for chunk in chunks])
             for chunk, row in zip(chunks, rows, strict=True):
