@@ -88,7 +88,8 @@ def own_flags(page):
 
 def test_every_flag_that_a_page_names_exists():
     known = flags_of(build_app()) | {"--help"}
-    scripts = "".join(path.read_text() for path in ROOT.glob("benchmarks/*.py"))
+    paths = [*ROOT.glob("benchmarks/*.py"), ROOT / "tests/fuzz/__main__.py"]
+    scripts = "".join(path.read_text() for path in paths)
     known |= set(re.findall(r'add_argument\(\s*"(--[\w-]+)', scripts))
     named = {(page.name, flag) for page in PAGES for flag in own_flags(page)}
     assert len(named) > 100
