@@ -53,9 +53,8 @@ def tree(rng: Random, sample, names=(), odd=lambda rng: Raw(literal(rng))):
             holder[key] = other
         elif kind < 0.3 and isinstance(value, list | str) and value:
             most = 1 + LARGE // len(msgspec.msgpack.encode(value))
-            holder[key] = _copy(
-                value * rng.choice([2, 2, 3, 1 + most // 100, 1 + most // 100, most])
-            )
+            times = rng.choice([2, 2, 3, 1 + most // 100, 1 + most // 100, most])
+            holder[key] = _copy(value * times)
         elif kind < 0.4 and isinstance(holder, dict):
             holder[rng.choice([*names, *TEXTS[:4]])] = rng.choice([other, odd(rng)])
         elif kind < 0.7 and type(value) in (int, float, str):

@@ -5,7 +5,6 @@ import math
 import secrets
 import time
 from dataclasses import asdict
-from importlib.metadata import PackageNotFoundError, version
 from typing import Annotated
 
 from aiohttp import web
@@ -13,6 +12,7 @@ from msgspec import Meta, Struct
 
 from warmturn.errors import InputError
 from warmturn.kv.orders import Count
+from warmturn.release import release
 from warmturn.server import admission
 from warmturn.server.admission import RESERVED_DECODE_TOKENS, Residency
 from warmturn.server.exchange import Exchange, Json, Route
@@ -142,13 +142,6 @@ async def admit_direct_append(exchange: Exchange) -> web.Response:
     )
 
 
-def _version() -> str:
-    try:
-        return version("warmturn")
-    except PackageNotFoundError:
-        return "unknown"
-
-
 def _model_info(service: Service) -> Json:
     return {
         "model_path": service.llm.model,
@@ -194,7 +187,7 @@ async def server_info(exchange: Exchange) -> web.Response:
         del options[private]
     about = {
         "engine": "warmturn",
-        "version": _version(),
+        "version": release(),
         "dp_size": 1,
         "max_req_input_len": service.llm.max_model_len - 1,
         "internal_states": [state],
@@ -226,7 +219,7 @@ async def loads(exchange: Exchange) -> web.Response:
         numbers = {name: value for name, value in load.items() if not isinstance(value, dict)}
         lines = (f'sglang_{name}{{dp_rank="0"}} {value}\n' for name, value in numbers.items())
         return exchange.text("".join(lines))
-    about = {"version": _version(), "process_start_time": service.started, "num_accelerators": 1}
+    about = {"version": release(), "process_start_time": service.started, "num_accelerators": 1}
     return exchange.json({"timestamp": time.time(), **about, "loads": [load]})
 
 

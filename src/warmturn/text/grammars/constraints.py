@@ -18,7 +18,7 @@ MAX_RULES = 2_000
 MAX_MEMBERS = 1_000
 MAX_CHOICES = 10_000
 LOWEST_NUMBER = -9 * 10**18
-"""llguidance negates the ends of a range. At -2**63 that recurses until the process dies."""
+"""At -2**63, llguidance refuses a lower bound, and a constant overflows its stack."""
 
 _RULE = re.compile(r"::=|^[ \t]*[?!]?[\w.-]+[ \t]*:(?!:)", re.MULTILINE)
 _NEGATIVE = re.compile(r"[:,\[]\s*+(-[0-9]+(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?)")

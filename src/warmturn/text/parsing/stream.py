@@ -141,7 +141,4 @@ class Trimmer:
     def flush(self) -> None:
         if held := "".join(self._held):
             self._sink(held)
-        self.drop()
-
-    def drop(self) -> None:
         self._held = []
