@@ -112,6 +112,13 @@ def test_frequencies_that_overflow_are_refused(name):
         build_rope(ours(scalings(1, 8192)[name] | {"factor": 1e-40}, None), 64)
 
 
+@pytest.mark.parametrize("factor", [10**400, float("nan")])
+def test_a_listed_factor_must_be_a_number_that_a_float_holds(factor):
+    lists = dict.fromkeys(["short_factor", "long_factor"], [factor] * 32)
+    with pytest.raises(ModelError, match="a list of numbers within"):
+        build_rope(ours(scalings(32, 8192)["longrope"] | lists, None), 64)
+
+
 def test_rope_id_changes_only_with_the_frequencies():
     folder = tiny_model(rope_scaling=scalings(10, 50)["longrope"], max_position_embeddings=200)
     short, long, longest = (load_model(folder, length).rope_id for length in (50, 51, None))

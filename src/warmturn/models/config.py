@@ -82,6 +82,8 @@ class Config:
         value = self._get(key, None)
         if not isinstance(value, list) or any(type(item) not in kinds for item in value):
             self.reject(key, f"a list of {kinds[0].__name__} values")
+        if not all(abs(item) <= MAX_NUMBER for item in value if isinstance(item, int | float)):
+            self.reject(key, f"a list of numbers within {MAX_NUMBER:.0e} of 0")
         if count is not None and len(value) != count:
             self.reject(key, f"a list of {count} values")
         return value
