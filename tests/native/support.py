@@ -3,6 +3,7 @@
 Nothing in this folder needs torch, so it also runs under an emulator or a sanitizer.
 """
 
+import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
 from unittest import mock
@@ -26,6 +27,13 @@ TABLE = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 11
 CODE_BITS = {"q8": 8, "q4": 4, "q4_table": 4, "q4_min": 4, "q5_min": 5, "q6": 6}
 FORMATS = ["f32", "bf16", *CODE_BITS]
 FENCE_BYTES = 4096
+
+
+def tell_sanitizer(verb, regions):
+    """AddressSanitizer, where it is loaded, knows nothing of what lies within an arena."""
+    if function := getattr(ctypes.CDLL(None), f"__asan_{verb}_memory_region", None):
+        for region in regions:
+            function(ctypes.c_void_p(region.address), ctypes.c_size_t(region.size))
 
 
 def bf16(values):
@@ -111,7 +119,7 @@ class Running:
 
         def fenced(arena, size):
             region = take(arena, size)
-            if arena.purpose == "activations":
+            if arena.purpose in ("activations", "the weights"):
                 self.fences.append(take(arena, FENCE_BYTES))
             return region
 
@@ -125,11 +133,13 @@ class Running:
         assert self.backend.numerics()["kernels"].startswith(isa)
         for fence in self.fences:
             fence.bytes[:] = 255
+        tell_sanitizer("poison", self.fences)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
+        tell_sanitizer("unpoison", self.fences)
         intact = all((fence.bytes == 255).all() for fence in self.fences)
         self.backend.close()
         assert intact, "a kernel wrote outside its buffer"
