@@ -144,6 +144,12 @@ class Queries {
   int position(int row) const { return start_ + (first_ + row) / group_; }
   int rows_in(int tile) const { return least(kTile, count_ - tile * kTile); }
 
+  // Names the queries that are likely to come next. Their keys are fetched in the last segment.
+  void precede(const Span& span, int head) {
+    next_ = &span;
+    next_head_ = head;
+  }
+
   // Returns false if no row of the tile sees any of the segment.
   bool attend(int tile, int segment, Partial out) const {
     const int first_row = tile * kTile, rows = rows_in(tile), base = segment * kSegmentChunks;
@@ -154,8 +160,7 @@ class Queries {
     Strip scores[kSegmentChunks][kTile];
     for (int chunk = begin; chunk < end; ++chunk) {
       // While keys are read, the same tokens' values are fetched.
-      const char* keys =
-          cache_.keys(block_of(chunk), head_) + chunk % 2 * (cache_.side_bytes() / 2);
+      const char* keys = keys_of(chunk);
       Prefetch prefetch = spread_prefetch(keys + cache_.side_bytes(), F, rows);
       multiply_tile<F>(
           {cell_at(cells_, first_row, 0), keys, cells_.chunks, scores[chunk - base], &prefetch},
@@ -176,16 +181,13 @@ class Queries {
           exponentiate(scores, r, begin - base, end - base, out.weights->largest[r], weights);
     }
 
-    const int last_block = position(count_ - 1) / kBlock;
     for (int chunk = begin, next; chunk < end; chunk = next) {
       // While values are read, the next segment's keys are fetched.
       next = least(end, chunk / 2 * 2 + 2);
-      const int ahead = table_[least(last_block, chunk / 2 + kSegment / kBlock)];
-      Prefetch prefetch = spread_prefetch(cache_.keys(ahead, head_), F, rows);
-      const char* values = cache_.values(block_of(chunk), head_) + chunk % 2 * chunk_bytes(F);
-      for (int panel = 0; panel < cells_.chunks; ++panel, values += 2 * chunk_bytes(F)) {
-        multiply_tile<F>({cell_at(weights, 0, chunk - base), values, next - chunk, out.sums[panel],
-                          &prefetch, chunk > begin},
+      Prefetch prefetch = spread_prefetch(keys_after(chunk / 2), F, rows);
+      for (int panel = 0; panel < cells_.chunks; ++panel) {
+        multiply_tile<F>({cell_at(weights, 0, chunk - base), values_of(chunk, panel), next - chunk,
+                          out.sums[panel], &prefetch, chunk > begin},
                          rows);
       }
     }
@@ -196,7 +198,24 @@ class Queries {
   using Scores = Strip[kSegmentChunks][kTile];
   static_assert(kBlock == 2 * kChunk);
 
-  int block_of(int chunk) const { return table_[chunk / 2]; }
+  const char* keys_of(int chunk) const {
+    return cache_.keys(table_[chunk / 2], head_) + chunk % 2 * (cache_.side_bytes() / 2);
+  }
+
+  const char* values_of(int chunk, int panel) const {
+    return cache_.values(table_[chunk / 2], head_) + (panel * 2 + chunk % 2) * chunk_bytes(F);
+  }
+
+  // The keys that will be read one segment after this block's.
+  const char* keys_after(int block) const {
+    constexpr int kBlocks = kSegment / kBlock;
+    const int last = position(count_ - 1) / kBlock;
+    if (block + kBlocks <= last || !next_)
+      return cache_.keys(table_[least(last, block + kBlocks)], head_);
+    const int ahead = cache_.first_visible(next_->start) / kBlock + block % kBlocks;
+    return cache_.keys(next_->tables[cache_.group][least(ahead, next_->start / kBlock)],
+                       next_head_);
+  }
 
   void mask(Scores& scores, int r, int last, int base, int begin, int end) const {
     const int first = cache_.first_visible(last);
@@ -235,6 +254,8 @@ class Queries {
   const int* table_;
   int start_, head_, group_, first_, count_;
   Packed cells_;
+  const Span* next_ = nullptr;
+  int next_head_ = 0;
 };
 
 WT_INLINE int first_segment(const Attend& op, const Span& span) {
@@ -285,16 +306,21 @@ void attend_item(const Attend& op, const Step& step, Item item) {
   const int chunks = op.cache.chunks(), total = span.count * heads_per_kv(op);
   char* cells = item.scratch + (kItemTiles + 1) * Partial::bytes(chunks);
 
-  if (is_split(op, step, span)) {
-    Queries<F>(op, span, head, 0, total, cells)
-        .attend(0, first_segment(op, span) + part, Partial::at(op.partials, item.index, chunks));
+  // The last rows see the most, so they go first and the short items even out the threads.
+  const bool split = is_split(op, step, span);
+  const int first = split ? 0 : (parts - 1 - part) * kItemTiles * kTile,
+            count = least(kItemTiles * kTile, total - first);
+  Queries<F> queries(op, span, head, first, count, cells);
+  if (head + 1 < op.cache.heads) {
+    queries.precede(span, head + 1);
+  } else if (index + 1 < step.num_spans) {
+    queries.precede(step.spans[index + 1], 0);
+  }
+  if (split) {
+    queries.attend(0, first_segment(op, span) + part, Partial::at(op.partials, item.index, chunks));
     return;
   }
-  // The last rows see the most, so they go first and the short items even out the threads.
-  const int first = (parts - 1 - part) * kItemTiles * kTile,
-            count = least(kItemTiles * kTile, total - first);
   const int tiles = ceil_div(count, kTile);
-  const Queries<F> queries(op, span, head, first, count, cells);
   const auto all = [&](int tile) { return Partial::at(item.scratch, tile, chunks); };
   const Partial latest = all(kItemTiles);
   for (int tile = 0; tile < tiles; ++tile) {

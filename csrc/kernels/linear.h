@@ -8,8 +8,14 @@ namespace wt::WT_ISA {
 // How far ahead of a product that reads its weights only once to fetch them.
 constexpr int kStreamAhead = 4096;
 
-// Activations that stay in the second-level cache while the weights pass by.
+// Activations that stay in the second-level cache while the weights pass by. A block has room for
+// eight tiles in any case, or else widening would not pay.
 constexpr int kRowBlockBytes = 384 * 1024;
+
+// The most widened weights at a time, and the most tiles that share them. Their sums follow them
+// in a thread's scratch memory, as PRODUCT_SCRATCH in backends/native/recorder.py allows for.
+constexpr int kSliceBytes = 21 * 1024;
+constexpr int kSliceTiles = 32;
 
 // Calls f(first, count, slot) for each run of a tile's rows that one adapter changes.
 template <class F>
@@ -51,9 +57,9 @@ WT_INLINE int panels_per_strip(const Linear& op) { return op.gate == Activation:
 
 WT_INLINE int block_rows(const Linear& op, int rows) {
   if (rows <= 4 * kTile) return rows;
-  const int fitting = most(4, kRowBlockBytes / (op.x.chunks * kTile * cell_bytes(op.x.format)));
+  const int fitting = most(8, kRowBlockBytes / (op.x.chunks * kTile * cell_bytes(op.x.format)));
   const int tiles = ceil_div(rows, kTile);
-  return ceil_div(tiles, ceil_div(tiles, fitting)) * kTile;
+  return ceil_div(tiles, ceil_div(tiles, least(fitting, kSliceTiles))) * kTile;
 }
 
 inline int count_items(const Linear& op, const Step& step) {
@@ -62,8 +68,10 @@ inline int count_items(const Linear& op, const Step& step) {
          (op.weights.panels / panels_per_strip(op));
 }
 
+using TileSums = Strip[2][kTile];  // By panel of a strip.
+
 inline void finish_tile(const Linear& op, const Step& step, int strip, int first_row, int rows,
-                        Strip (&sums)[2][kTile]) {
+                        TileSums& sums) {
   const int sides = panels_per_strip(op);
   for (int side = 0; side < sides; ++side) {
     const int panel = strip * sides + side;
@@ -79,12 +87,18 @@ inline void finish_tile(const Linear& op, const Step& step, int strip, int first
                      });
   }
   // Separate loops, so that the long chains of neighbouring rows overlap.
-  for (int r = 0; sides == 2 && r < rows; ++r) {
-    for (int v = 0; v < kPanelVectors; ++v) {
-      const Floats gate = sums[0][r].v[v], up = sums[1][r].v[v];
-      sums[0][r].v[v] = op.limit != 0 ? clamped_swiglu(gate, up, op.alpha, op.limit)
-                                      : activate(gate, op.gate) * up;
+  const auto apply = [&](auto gated) {
+    for (int r = 0; r < rows; ++r) {
+      for (int v = 0; v < kPanelVectors; ++v)
+        sums[0][r].v[v] = gated(sums[0][r].v[v], sums[1][r].v[v]);
     }
+  };
+  if (op.limit != 0) {
+    apply([&](Floats gate, Floats up) { return clamped_swiglu(gate, up, op.alpha, op.limit); });
+  } else if (op.gate == Activation::silu) {  // The usual gate, kept free of a choice in its loop.
+    apply([](Floats gate, Floats up) { return silu(gate) * up; });
+  } else if (sides == 2) {
+    apply([&](Floats gate, Floats up) { return activate(gate, op.gate) * up; });
   }
   for (int r = 0; op.out.data && r < rows; ++r) {
     store_strip(op.out.row(first_row + r) + strip * kPanel, sums[0][r],
@@ -101,44 +115,77 @@ inline void finish_tile(const Linear& op, const Step& step, int strip, int first
   if (op.packed_if_adapted.data && step.adapted) pack(op.packed_if_adapted, true);
 }
 
+WT_INLINE void prefetch_outputs(const Linear& op, int strip, int first_row, int rows) {
+  for (int r = 0; op.out.data && r < rows; ++r) {
+    __builtin_prefetch(op.out.row(first_row + r) + strip * kPanel, 1);
+    __builtin_prefetch(op.out.row(first_row + r) + strip * kPanel + kPanel / 2, 1);
+  }
+}
+
+// Each tile reads the whole strip as it is stored.
+template <Format F>
+void multiply_few_rows(const Linear& op, const Step& step, int strip, int begin, int end) {
+  const Matrix& matrix = op.weights;
+  const int sides = panels_per_strip(op), rows = end - begin;
+  const char* panels = matrix.panel(strip * sides);
+  const ptrdiff_t ahead = rows <= rows_at_once(F) ? kStreamAhead : sides * matrix.panel_bytes();
+  Prefetch prefetch = spread_prefetch(panels + ahead, F, rows);
+  for (int row = begin; row < end; row += kTile) {
+    const int count = least(kTile, end - row);
+    prefetch_outputs(op, strip, row, count);
+    TileSums sums;
+    for (int side = 0; side < sides; ++side) {
+      multiply_tile<F>({cell_at(op.x, row, 0), panels + side * matrix.panel_bytes(),
+                        matrix.chunks(), sums[side], &prefetch, false, matrix.table},
+                       count);
+    }
+    finish_tile(op, step, strip, row, count, sums);
+  }
+}
+
+// The strip is taken a slice at a time, which is widened and stays in the first-level cache while
+// the tiles pass by. A sum goes on from where the last slice left it, so its order is the same.
+template <Format F>
+void multiply_many_rows(const Linear& op, const Step& step, int strip, int begin, int end,
+                        char* scratch) {
+  const Matrix& matrix = op.weights;
+  const int sides = panels_per_strip(op), chunks = matrix.chunks();
+  const int slice = ceil_div(chunks, ceil_div(chunks, kSliceBytes / widened_chunk_bytes(F)));
+  TileSums* all_sums = reinterpret_cast<TileSums*>(scratch + kSliceBytes);
+  for (int side = 0; side < sides; ++side) {
+    for (int first = 0; first < chunks; first += slice) {
+      const int count = least(slice, chunks - first);
+      const bool last = side == sides - 1 && first + count == chunks;
+      const char* stored = matrix.panel(strip * sides + side) + first * chunk_bytes(F);
+      const char* wide = widen<F>(scratch, stored, count, matrix.table);
+      Prefetch prefetch{stored + count * chunk_bytes(F), 64}, idle{stored, 0};
+      const int lines = ceil_div(slice * chunk_bytes(F) / 64, most(1, (end - begin) / kTile));
+      TileSums* sums = all_sums;
+      for (int row = begin; row < end; row += kTile, ++sums) {
+        const int rows = least(kTile, end - row);
+        const bool full = rows == kTile;
+        const Product p{cell_at(op.x, row, first),
+                        full ? wide : stored,
+                        count,
+                        (*sums)[side],
+                        full ? &prefetch : &idle,
+                        first > 0,
+                        matrix.table};
+        if (last) prefetch_outputs(op, strip, row, rows);
+        full ? multiply_widened_tile<F>(p, lines) : multiply_tile<F>(p, rows);
+        if (last) finish_tile(op, step, strip, row, rows, *sums);
+      }
+    }
+  }
+}
+
 // One strip of outputs, for rows that begin a tile.
 template <Format F>
 void multiply_strip(const Linear& op, const Step& step, int strip, int begin, int end,
                     char* scratch) {
-  constexpr bool kNarrow = bits_of(F) < 8;
-  const Matrix& matrix = op.weights;
-  const int sides = panels_per_strip(op), chunks = matrix.chunks(), rows = end - begin;
-  const char* panels = matrix.panel(strip * sides);
-  const ptrdiff_t panel_bytes = matrix.panel_bytes();
-  const ptrdiff_t wide_bytes = ptrdiff_t(chunks) * (8 * kLine + scale_bytes(F));
-
-  const bool read_once = rows <= rows_at_once(F), widened = kNarrow && rows >= 2 * kTile;
-  Prefetch prefetch =
-      spread_prefetch(panels + (read_once ? kStreamAhead : sides * panel_bytes), F, rows);
-  if constexpr (kNarrow) {
-    if (widened) widen_panel<F>(scratch, panels, sides * chunks, matrix.table);
-  }
-  for (int row = begin; row < end; row += kTile) {
-    const int count = least(kTile, end - row);
-    for (int r = 0; op.out.data && r < count; ++r) {
-      __builtin_prefetch(op.out.row(row + r) + strip * kPanel, 1);
-      __builtin_prefetch(op.out.row(row + r) + strip * kPanel + kPanel / 2, 1);
-    }
-    Strip sums[2][kTile];
-    for (int side = 0; side < sides; ++side) {
-      Product p{
-          cell_at(op.x, row, 0), panels + side * panel_bytes, chunks, sums[side], &prefetch, false,
-          matrix.table};
-      if constexpr (kNarrow) {
-        if (widened && count == kTile) {
-          p.weights = scratch + side * wide_bytes;
-          multiply_widened_tile<F>(p);
-          continue;
-        }
-      }
-      multiply_tile<F>(p, count);
-    }
-    finish_tile(op, step, strip, row, count, sums);
+  if (end - begin < 3 * kTile) return multiply_few_rows<F>(op, step, strip, begin, end);
+  for (; begin < end; begin += kSliceTiles * kTile) {
+    multiply_many_rows<F>(op, step, strip, begin, least(end, begin + kSliceTiles * kTile), scratch);
   }
 }
 

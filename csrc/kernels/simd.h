@@ -60,7 +60,10 @@ WT_INLINE Words splat_word(uint32_t value) { return value + Words{}; }
 namespace wt::WT_ISA {
 
 #ifndef WT_PINNED_TILE
+// How many of a tile's vectors of weights are in registers at once.
+constexpr int held_vectors(int, int vectors) { return vectors; }
 WT_INLINE Words reload(const void* from) { return load<Words>(from); }
+WT_INLINE Floats resplat(const void* from) { return splat(load<float>(from)); }
 WT_INLINE void add_product(Floats& sum, Floats a, Floats b) { sum = fma(a, b, sum); }
 #endif
 

@@ -7,7 +7,8 @@ namespace wt::WT_ISA {
 
 constexpr int kFloatRows = 6;
 constexpr int kIntRows = 4;
-constexpr int tile_vectors(int rows) { return rows <= 2 ? 4 : 2; }
+constexpr int kNibbleRows = 6;  // Widened 4-bit codes need no constant until their group ends.
+constexpr int tile_vectors(int rows, bool integers) { return rows <= (integers ? 2 : 3) ? 4 : 2; }
 
 constexpr bool kFusedMultiplyAdd = true;
 WT_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
@@ -17,9 +18,15 @@ WT_INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 // A tile of floats needs all sixteen registers. These keep the compiler from holding a value for
 // later, or moving a sum about, either of which would push sums out to memory.
 #define WT_PINNED_TILE
+constexpr int held_vectors(int rows, int vectors) { return rows <= 2 ? vectors : 2; }
 WT_INLINE Words reload(const void* from) {
   Words value;
   asm volatile("vmovdqu %1, %0" : "=x"(value) : "m"(*static_cast<const __m256i_u*>(from)));
+  return value;
+}
+WT_INLINE Floats resplat(const void* from) {
+  Floats value;
+  asm volatile("vbroadcastss %1, %0" : "=x"(value) : "m"(*static_cast<const float*>(from)));
   return value;
 }
 WT_INLINE void add_product(Floats& sum, Floats a, Floats b) {
@@ -52,7 +59,10 @@ struct QuadDot {
   WT_INLINE void set(Words value) { codes = __m256i(value); }
   WT_INLINE static Ints begin(int32_t start) { return Bits == 4 ? Ints{} : start + Ints{}; }
   WT_INLINE static Ints end(Ints sum, int32_t start) {
-    return Bits == 4 ? widen(__m256i(sum)) + start : sum;
+    if (Bits != 4) return sum;
+    sum = widen(__m256i(sum)) + start;
+    asm volatile("" : "+x"(sum));  // All end before any is scaled, which frees their registers.
+    return sum;
   }
   WT_INLINE Ints add(Ints sum, Words x) const {
     const __m256i pairs = _mm256_maddubs_epi16(codes, __m256i(x));

@@ -8,7 +8,8 @@ namespace wt::WT_ISA {
 // The rows and vectors of outputs that fit the registers.
 constexpr int kFloatRows = 12;
 constexpr int kIntRows = 6;
-constexpr int tile_vectors(int) { return 2; }
+constexpr int kNibbleRows = kIntRows;
+constexpr int tile_vectors(int, bool) { return 2; }
 
 constexpr bool kFusedMultiplyAdd = true;
 WT_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }

@@ -7,7 +7,8 @@ namespace wt::WT_ISA {
 
 constexpr int kFloatRows = 6;
 constexpr int kIntRows = 3;
-constexpr int tile_vectors(int rows) { return rows == 1 ? 8 : 4; }
+constexpr int kNibbleRows = kIntRows;
+constexpr int tile_vectors(int rows, bool) { return rows == 1 ? 8 : 4; }
 
 constexpr bool kFusedMultiplyAdd = true;
 WT_INLINE Floats fma(Floats a, Floats b, Floats c) {

@@ -9,7 +9,8 @@ namespace wt::WT_ISA {
 
 constexpr int kFloatRows = 4;
 constexpr int kIntRows = 3;
-constexpr int tile_vectors(int rows) { return rows == 1 ? 4 : 2; }
+constexpr int kNibbleRows = kIntRows;
+constexpr int tile_vectors(int rows, bool) { return rows == 1 ? 4 : 2; }
 
 constexpr bool kFusedMultiplyAdd = false;
 WT_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }

@@ -4,6 +4,8 @@
 // rows there are or where a row sits, which is why batching never changes a bit.
 #pragma once
 
+#include <type_traits>
+
 #include "cells.h"
 
 namespace wt::WT_ISA {
@@ -17,6 +19,10 @@ struct Prefetch {
     WT_UNROLL for (int i = 0; i < cache_lines; ++i, next += stride)
       __builtin_prefetch(next, 0, 2);
   }
+};
+
+struct NoPrefetch {
+  WT_INLINE void advance(int) {}
 };
 
 struct Product {
@@ -50,28 +56,34 @@ WT_INLINE void add_line(Floats (&sums)[Rows][Vectors], const char* cells, const 
   }
 #endif
   constexpr int kInputs = F == Format::bf16 ? 2 : 1;
-  WT_UNROLL for (int k = 0; k < kInputs; ++k) {
-    const Words high = k == 1 ? reload(&kHighHalves) : Words{};
-    Floats w[Vectors];
-    WT_UNROLL for (int v = 0; v < Vectors; ++v) {
-      const Words words = reload(line + v * sizeof(Words));
-      w[v] = Floats(F == Format::f32 ? words : k == 0 ? words << 16 : words & high);
-    }
-    WT_UNROLL for (int r = 0; r < Rows; ++r) {
-      const Floats x = splat(load<float>(cells + r * kCell + (index * kInputs + k) * 4));
-      WT_UNROLL for (int v = 0; v < Vectors; ++v)
-        add_product(sums[r][v], w[v], x);
+  constexpr int kHeld = held_vectors(Rows, Vectors);
+  WT_UNROLL for (int first = 0; first < Vectors; first += kHeld) {
+    WT_UNROLL for (int k = 0; k < kInputs; ++k) {
+      const Words high = k == 1 ? reload(&kHighHalves) : Words{};
+      Floats w[kHeld];
+      WT_UNROLL for (int v = 0; v < kHeld; ++v) {
+        const Words words = reload(line + (first + v) * sizeof(Words));
+        w[v] = Floats(F == Format::f32 ? words : k == 0 ? words << 16 : words & high);
+      }
+      WT_UNROLL for (int r = 0; r < Rows; ++r) {
+        const Floats x = resplat(cells + r * kCell + (index * kInputs + k) * 4);
+        WT_UNROLL for (int v = 0; v < kHeld; ++v)
+          add_product(sums[r][first + v], w[v], x);
+      }
     }
   }
 }
 
 template <Format F, int Rows, int Vectors>
 WT_INLINE void add_float_chunk(Floats (&sums)[Rows][Vectors], const char* cells, const char* lines,
-                               Prefetch& prefetch) {
+                               auto& prefetch) {
   constexpr int kLines = bits_of(F);
-  _Pragma("GCC unroll 2") for (int index = 0; index < kLines; ++index) {
-    prefetch.advance(ceil_div(Vectors * sizeof(Words), 64));
-    add_line<F>(sums, cells, lines + index * kLine, index);
+  constexpr int kAtOnce = kLines / 8;  // Four inputs.
+  _Pragma("GCC unroll 1") for (int first = 0; first < kLines; first += kAtOnce) {
+    WT_UNROLL for (int i = 0; i < kAtOnce; ++i) {
+      prefetch.advance(ceil_div(Vectors * sizeof(Words), 64));
+      add_line<F>(sums, cells, lines + (first + i) * kLine, first + i);
+    }
   }
 }
 
@@ -91,7 +103,7 @@ WT_INLINE Words load_quad(const char* lines, int quad, const uint8_t* table) {
 // `Stored` is how the codes lie: F itself, or q8 once they are widened.
 template <Format F, Format Stored, int Rows, int Vectors>
 WT_INLINE void add_int_chunk(Floats (&sums)[Rows][Vectors], const IntCell* cells, const char* lines,
-                             const char* scales, const uint8_t* table, Prefetch& prefetch) {
+                             const char* scales, const uint8_t* table, auto& prefetch) {
   using Dot = QuadDot<dot_bits(F)>;
   constexpr int kParts = has_halves(F) ? 2 : 1, kQuads = kChunk / 4 / kParts;
   constexpr int kFetches = ceil_div(Vectors * sizeof(Words), 64);
@@ -117,24 +129,43 @@ WT_INLINE void add_int_chunk(Floats (&sums)[Rows][Vectors], const IntCell* cells
           dots[r][v] = w[v].add(dots[r][v], x);
       }
     }
+    WT_UNROLL for (int r = 0; r < Rows; ++r) {
+      WT_UNROLL for (int v = 0; v < Vectors; ++v)
+        dots[r][v] = Dot::end(dots[r][v], cells[r].start[part]);
+    }
     WT_UNROLL for (int v = 0; v < Vectors; ++v) {
       // A float16 scale times kRounder is exact, so both forms below round only once.
       const Floats scale = scales_at(part, v), offset = scale * -kRounder;
       WT_UNROLL for (int r = 0; r < Rows; ++r) {
-        const Floats raised = Floats(Dot::end(dots[r][v], cells[r].start[part]));
+        const Floats raised = Floats(dots[r][v]);
         const Floats dot =
             kFusedMultiplyAdd ? fma(raised, scale, offset) : (raised - kRounder) * scale;
-        sums[r][v] = fma(dot, splat(cells[r].scale), sums[r][v]);
+        const bool crowded = Rows > kIntRows;  // No registers are left to hold the rows' scales.
+        const Floats row_scale = crowded ? resplat(&cells[r].scale) : splat(cells[r].scale);
+        sums[r][v] = fma(dot, row_scale, sums[r][v]);
         if (has_minimum(F)) sums[r][v] = fma(scales_at(1, v), splat(cells[r].total), sums[r][v]);
       }
     }
   }
 }
 
-template <Format F, Format Stored, int Rows>
+// The format whose lines need no unpacking.
+WT_INLINE constexpr Format widened(Format format) {
+  return is_quantized(format) ? Format::q8 : has_bf16_cells(format) ? format : Format::f32;
+}
+
+WT_INLINE constexpr int widened_chunk_bytes(Format format) {
+  return bits_of(widened(format)) * kLine + scale_bytes(format);
+}
+
+// Widened weights are in the first-level cache, and their product fetches nothing.
+template <Format F, bool Widened, int Rows>
 __attribute__((noinline)) void multiply_rows(const Product& p, int first_row) {
-  constexpr int kVectors = tile_vectors(Rows), kCodeBytes = bits_of(Stored) * kLine;
-  Prefetch prefetch = *p.prefetch;
+  constexpr Format kStored = Widened ? widened(F) : F;
+  constexpr int kVectors = tile_vectors(Rows, is_quantized(F));
+  constexpr int kCodeBytes = bits_of(kStored) * kLine;
+  std::conditional_t<Widened, NoPrefetch, Prefetch> prefetch;
+  if constexpr (!Widened) prefetch = *p.prefetch;
   Strip* out = p.out + first_row;
   for (int first = 0; first < kPanelVectors; first += kVectors) {
     Floats sums[Rows][kVectors];
@@ -148,10 +179,10 @@ __attribute__((noinline)) void multiply_rows(const Product& p, int first_row) {
     for (int left = p.chunks; left > 0; --left) {
       const char* lines = chunk + first * sizeof(Words);
       if constexpr (is_quantized(F)) {
-        add_int_chunk<F, Stored>(sums, reinterpret_cast<const IntCell*>(cells), lines,
-                                 chunk + kCodeBytes + first * sizeof(Halves), p.table, prefetch);
+        add_int_chunk<F, kStored>(sums, reinterpret_cast<const IntCell*>(cells), lines,
+                                  chunk + kCodeBytes + first * sizeof(Halves), p.table, prefetch);
       } else {
-        add_float_chunk<F>(sums, cells, lines, prefetch);
+        add_float_chunk<kStored>(sums, cells, lines, prefetch);
       }
       cells += kTile * cell_bytes(F);
       chunk += kCodeBytes + scale_bytes(F);
@@ -161,7 +192,7 @@ __attribute__((noinline)) void multiply_rows(const Product& p, int first_row) {
         out[r].v[first + v] = sums[r][v];
     }
   }
-  *p.prefetch = prefetch;
+  if constexpr (!Widened) *p.prefetch = prefetch;
 }
 
 WT_INLINE constexpr int rows_at_once(Format format) {
@@ -170,7 +201,7 @@ WT_INLINE constexpr int rows_at_once(Format format) {
 
 // Spreads the fetch of one panel's worth of memory over the products of `rows` rows.
 WT_INLINE Prefetch spread_prefetch(const char* from, Format format, int rows) {
-  constexpr int kPerLine = least(64, tile_vectors(kTile) * sizeof(Words));
+  constexpr int kPerLine = least(64, tile_vectors(kTile, false) * sizeof(Words));
   return {from, ceil_div(kPerLine, ceil_div(rows, rows_at_once(format)))};
 }
 
@@ -179,30 +210,48 @@ template <Format F>
 WT_INLINE void multiply_tile(const Product& p, int rows) {
   constexpr int kRows = rows_at_once(F);
   for (int first = 0; first < rows; first += kRows) {
-    with_count<kRows>(rows - first,
-                      [&](auto count) { multiply_rows<F, F, decltype(count)::value>(p, first); });
+    with_count<kRows>(rows - first, [&](auto count) {
+      multiply_rows<F, false, decltype(count)::value>(p, first);
+    });
   }
 }
 
-// Spreads a panel's narrow codes out to a byte each, which pays when many rows will read them.
+// Unpacks chunks once, which pays when many rows will read them. Returns where they then lie.
 template <Format F>
-void widen_panel(char* out, const char* panel, int chunks, const uint8_t* table) {
-  for (int chunk = 0; chunk < chunks; ++chunk, panel += chunk_bytes(F)) {
-    WT_UNROLL for (int quad = 0; quad < kChunk / 4; ++quad) {
-      WT_UNROLL for (int v = 0; v < kPanelVectors; ++v, out += sizeof(Words)) {
-        store(out, load_quad<F>(panel + v * sizeof(Words), quad, table));
+const char* widen(char* room, const char* from, int chunks, const uint8_t* table) {
+  if constexpr (widened(F) == F) return from;
+  char* out = room;
+  for (int chunk = 0; chunk < chunks; ++chunk, from += chunk_bytes(F)) {
+    if constexpr (is_quantized(F)) {
+      WT_UNROLL for (int quad = 0; quad < kChunk / 4; ++quad) {
+        WT_UNROLL for (int v = 0; v < kPanelVectors; ++v, out += sizeof(Words)) {
+          store(out, load_quad<F>(from + v * sizeof(Words), quad, table));
+        }
+      }
+      std::memcpy(out, from + bits_of(F) * kLine, scale_bytes(F));
+      out += scale_bytes(F);
+    } else {
+      for (int line = 0; line < bits_of(F); ++line, out += 2 * kLine) {
+        WT_UNROLL for (int at = 0; at < kLine; at += sizeof(Words)) {
+          const Words pairs = load<Words>(from + line * kLine + at);
+          store(out + at, pairs << 16);
+          store(out + kLine + at, pairs & kHighHalves);
+        }
       }
     }
-    std::memcpy(out, panel + bits_of(F) * kLine, scale_bytes(F));
-    out += scale_bytes(F);
   }
+  return room;
 }
 
-// A full tile times a widened panel.
+// A full tile times widened weights. It fetches `lines` cache lines on the way.
 template <Format F>
-WT_INLINE void multiply_widened_tile(const Product& p) {
-  for (int first = 0; first < kTile; first += kIntRows)
-    multiply_rows<F, Format::q8, kIntRows>(p, first);
+WT_INLINE void multiply_widened_tile(const Product& p, int lines) {
+  constexpr int kRows = dot_bits(F) == 4 ? kNibbleRows : rows_at_once(F);
+  static_assert(kTile % kRows == 0);
+  for (int first = 0; first < kTile; first += kRows) {
+    for (int i = 0; i < ceil_div(lines, kTile / kRows); ++i) p.prefetch->advance(1);
+    multiply_rows<F, true, kRows>(p, first);
+  }
 }
 
 template <Format F>

@@ -50,10 +50,16 @@ def test_every_count_of_rows_up_to_two_tiles(random, format):
     check(lambda ops: ops.linear(ops.embed(x), matrix), length=330, chunks=chunks)
 
 
+@each_format
+def test_gated_panels_of_several_slices_and_more_rows_than_share_one(random, format):
+    x, matrix = random.inputs(672), random.matrix(format, [33, 33], 672, bias=True)
+    check(lambda ops: ops.gated_linear(ops.embed(x), matrix, "silu"), length=401, chunks=(35, 36))
+
+
 @pytest.mark.parametrize("format", ["f32", "q4"])
 def test_more_inputs_than_stay_in_the_cache(random, format):
     x, matrix = random.inputs(4128), random.matrix(format, [33], 4128)
-    check(lambda ops: ops.linear(ops.embed(x), matrix), length=101)
+    check(lambda ops: ops.linear(ops.embed(x), matrix), length=197)
 
 
 @each_format
@@ -91,17 +97,17 @@ def test_quantising_at_load_is_close_and_the_same_everywhere(random, quantizatio
 @pytest.mark.parametrize("format", ["f32", "bf16", "q4"])
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 def test_adapters_change_only_their_own_rows(random, format, isa):
-    x, matrix, tokens = random.inputs(64), random.matrix(format, [33, 7], 64), random.tokens(30)
+    x, matrix, tokens = random.inputs(64), random.matrix(format, [33, 7], 64), random.tokens(40)
     formula = Formula(lambda ops: ops.linear(ops.embed(x), matrix), ())
     expected, inputs = formula(PlainOps(tokens)), values_of(x)[tokens]
     with Running(isa, formula, 40, 0, max_loras=2, max_lora_rank=35) as running:
         for slot, (rank, rows, columns) in enumerate(
-            [(35, slice(0, 5), slice(0, 33)), (1, slice(9, 30), slice(33, 40))]
+            [(35, slice(0, 5), slice(0, 33)), (1, slice(9, 40), slice(33, 40))]
         ):
             down, up = random.vector(rank, 64), random.vector(matrix.parts[slot].outputs, rank)
             expected[rows, columns] += inputs[rows] @ down.T @ up.T
             running.backend.set_adapter(slot, Adapter({f"part{slot}": LoraPair(down, up)}, "id"))
-        spans = [running.span([], 0, n, adapter=slot) for n, slot in [(5, 0), (4, -1), (21, 1)]]
+        spans = [running.span([], 0, n, adapter=slot) for n, slot in [(5, 0), (4, -1), (31, 1)]]
         np.testing.assert_allclose(running.step(tokens, spans), expected, atol=2e-4)
 
 
@@ -146,6 +152,11 @@ def test_unnormalised_scaled_experts_with_tied_logits(random, count, active):
 def test_an_expert_chosen_by_more_rows_than_one_batch_holds(random, format):
     logits = random.vector(VOCABULARY, 3) + np.float32([0, 9, 0])
     check_experts(random, format, experts(random, format, 3, 2, 4128, 32), logits, length=101)
+
+
+@pytest.mark.parametrize("format", ["bf16", "q4"])
+def test_a_batch_of_more_rows_than_share_a_slice(random, format):
+    check_experts(random, format, experts(random, format, 2, 2, 32, 32), length=401)
 
 
 def test_experts_that_no_row_chose_are_not_read(random):

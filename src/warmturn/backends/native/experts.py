@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from warmturn.backends.native import operations as op
 from warmturn.backends.native.layout import CELL_BYTES, TILE, Buffer, Packed, Tensor, count_chunks
-from warmturn.backends.native.recorder import Recorder, product_scratch
+from warmturn.backends.native.recorder import PRODUCT_SCRATCH, Recorder
 from warmturn.backends.native.weights import Weight
 from warmturn.models.ops import ClampedSwiglu, Experts
 
@@ -58,5 +58,5 @@ def _product(
     product = op.Linear(x, first.panels, first.bias, gate=0, slots=None, lora=None, out=None)
     recorder.record(op.ExpertLinear(routes, product, stride))
     batch_bytes = max(_BATCH_BYTES, 4 * TILE * x.chunks * CELL_BYTES)
-    recorder.program.need_scratch(batch_bytes + product_scratch(x))
+    recorder.program.need_scratch(batch_bytes + PRODUCT_SCRATCH)
     return product

@@ -24,7 +24,8 @@ from warmturn.models.weights import Matrix, Vector
 
 _PARTIALS_BYTES = 16 << 20
 _ATTENTION_TILES = 8  # kItemTiles in csrc/kernels/attention.h.
-_WIDENED_CHUNK_BYTES = 9 * 128
+PRODUCT_SCRATCH = 21 * 1024 + 32 * 2 * TILE * CELL_BYTES
+"""kSliceBytes, then the sums of kSliceTiles tiles, in csrc/kernels/linear.h."""
 
 
 class Recorder:
@@ -93,7 +94,7 @@ class Recorder:
             self.record(op.LoraDown(self.pack(x, Format.f32, adapted_only=True), slots, lora))
         product = op.Linear(cells, weight.panels, weight.bias, gate, slots, lora, out)
         self.record(product)
-        self.program.need_scratch(product_scratch(cells))
+        self.program.need_scratch(PRODUCT_SCRATCH)
         return product
 
     def pack(self, x: Tensor, format: Format, *, adapted_only: bool = False) -> Packed:
@@ -189,10 +190,6 @@ class Recorder:
             partials=Buffer(fixed_bytes=_PARTIALS_BYTES),
             max_partials=_PARTIALS_BYTES // partial_bytes(layer),
         )
-
-
-def product_scratch(x: Packed) -> int:
-    return 2 * x.chunks * _WIDENED_CHUNK_BYTES
 
 
 def partial_bytes(layer: KVLayer) -> int:
