@@ -19,6 +19,12 @@ class Limits:
         peaks = {name: machine.peak_products(each, threads) for name, each in _FORMATS.items()}
         return cls(machine.read_bandwidth(threads), peaks)
 
+    @classmethod
+    def best(cls, samples: list["Limits"]) -> "Limits":
+        """One sample may fall in a slow moment, and a speed would then exceed its limit."""
+        peaks = {name: max(each.products_per_s[name] for each in samples) for name in _FORMATS}
+        return cls(max(each.bytes_per_s for each in samples), peaks)
+
     def __str__(self) -> str:
         peaks = ", ".join(f"{2e-9 * n:,.0f} in {name}" for name, n in self.products_per_s.items())
         return f"{self.bytes_per_s / 1e9:.0f} GB/s read; billions of operations a second: {peaks}"

@@ -58,13 +58,15 @@ def theirs(
 
 def compare(peer: Peer, size: str, rows: list[Row], args: argparse.Namespace) -> None:
     mine, other, extra = defaultdict(float), defaultdict(float), defaultdict(float)
-    weight_bytes = {}
+    weight_bytes, samples = {}, []
     for precision in args.precision:
         gguf = peer.gguf(size, precision)
         source = (model_name(size), [f"--quantization={PRECISIONS[precision].quantization}"])
         for _ in range(args.rounds):
             flash = theirs(peer, gguf, "on", rows, args)
+            samples.append(Limits.measure(args.threads))
             result = ours(*((str(gguf), []) if args.same_file else source), rows, args)
+            samples.append(Limits.measure(args.threads))
             plain, speeds = theirs(peer, gguf, "off", rows, args), result["tokens_per_s"]
             print(size, precision, f"{flash=} ours={speeds} {plain=}", file=sys.stderr)
             for name, speed in speeds.items():
@@ -74,7 +76,7 @@ def compare(peer: Peer, size: str, rows: list[Row], args: argparse.Namespace) ->
             beyond = result["peak_memory_bytes"] - result["weight_bytes"] - result["kv_bytes"]
             extra[precision] = max(extra[precision], beyond / 1e6)
 
-    limits, config = Limits.measure(args.threads), open_checkpoint(model_name(size)).config
+    limits, config = Limits.best(samples), open_checkpoint(model_name(size)).config
     print(f"\n{args.threads} threads of {result['processor']}, {result['numerics']['isa']}.")
     print(f"Its limits: {limits}.\n")
     print(
