@@ -10,7 +10,6 @@ how far that run is from the bf16 file's. Errors are mean absolute differences i
 import argparse
 import json
 import multiprocessing
-import re
 import tempfile
 from dataclasses import dataclass
 from itertools import takewhile
@@ -25,6 +24,7 @@ from servers import post, serving
 from warmturn import LLM, GenerationConfig
 from warmturn.backends.native import NativeBackend
 from warmturn.backends.settings import BackendSettings
+from warmturn.bench.machine import peak_memory
 from warmturn.bench.rows import Row, Timer
 from warmturn.checkpoints import open_checkpoint
 from warmturn.models import build_model
@@ -86,7 +86,7 @@ def ours(gguf: Path, answers: list[Answer], options: dict[str, Any]) -> Scores:
     logprobs, same_choice = [], []
     with LLM(gguf, **options) as llm:
         llm.infer([{"messages": CHATS[0]}], GenerationConfig(max_new_tokens=16))
-        peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+        peak = peak_memory()
         ids = [list(llm.text.encode_chat(Chat(chat)).token_ids) for chat in CHATS]
         ids.append(llm.text.tokenizer.encode(TEXT))
         for answer in answers:

@@ -47,9 +47,10 @@ def peak_products(format: Format, threads: int) -> float:
 
 def peak_memory() -> int:
     """The most bytes this process has had resident."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux, ru_maxrss begins at the peak of the program that started this one.
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def processor_name() -> str:
