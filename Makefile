@@ -22,7 +22,7 @@ test-gpu: $(VENV)/installed-dev
 bench-gpu: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
-bench: $(VENV)/installed
+bench: $(if $(LLAMA_DIR),$(VENV)/installed)
 	$(if $(LLAMA_DIR),,$(error Set LLAMA_DIR to a build of llama.cpp: see docs/benchmarks.md))
 	$(BIN)/python benchmarks/page.py $(LLAMA_DIR) $(ARGS)
 

@@ -48,8 +48,8 @@ def main() -> None:
     print("| model | precision | warmturn | llama.cpp | difference |\n|---|---|--:|--:|--:|")
     for size in args.size:
         for name in args.precision:
-            mine = ours(model_name(size), PRECISIONS[name].quantization, text, args.chunks)
             other = theirs(peer, peer.gguf(size, name), text, args.chunks)
+            mine = ours(model_name(size), PRECISIONS[name].quantization, text, args.chunks)
             print(f"| {size} | {name} | {mine:.3f} | {other:.3f} | {mine / other - 1:+.1%} |")
 
 

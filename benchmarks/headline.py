@@ -151,9 +151,10 @@ def main() -> None:
             for precision in args.precision:
                 folder = (args.runs or Path(scratch)) / f"{size}-{precision}"
                 folder.mkdir(parents=True, exist_ok=True)
+                servers = list(commands(size, precision, args))  # Finds missing files at once.
                 results = [
                     measure(name, command, folder / f"{name}.jsonl", args.request_limit)
-                    for name, command in commands(size, precision, args)
+                    for name, command in servers
                 ]
                 part = f", first {args.request_limit} requests" if args.request_limit else ""
                 print(f"\nSmolLM2-{size}, {precision}, {args.threads} threads{part}\n")
