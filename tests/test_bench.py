@@ -18,6 +18,12 @@ def test_a_row_is_timed_unless_it_is_longer_than_the_context(capsys):
     }
 
 
+def test_a_row_that_is_not_run_holds_no_cache(capsys):
+    flags = ["--row=append", "--max-model-len=128", "--threads=1", "--json"]
+    assert main(["bench", str(tiny_model()), *flags]) == 0
+    assert json.loads(capsys.readouterr().out)["kv_bytes"] == 0
+
+
 def test_the_peak_is_this_program_s_and_not_its_parent_s():
     size = 256 << 20
     child = "from warmturn.bench.machine import peak_memory; print(peak_memory())"

@@ -45,7 +45,8 @@ def measure(
                 speeds = [timer.tokens_per_second(row) for _ in runs]
                 result.tokens_per_s[row.name] = max(speeds, default=None)
             stats = llm.stats()
-            held = max(stats.kv_used_tokens + stats.kv_cached_tokens, *(r.context for r in chosen))
+            contexts = [row.context for row in chosen if result.tokens_per_s[row.name]]
+            held = max([stats.kv_used_tokens + stats.kv_cached_tokens, *contexts])
             kv_bytes = blocks_for(held, BLOCK_SIZE) * sum(llm.footprint.block_bytes)
             result.kv_bytes = max(result.kv_bytes, kv_bytes)
             result.weight_bytes = llm.footprint.weight_bytes
